@@ -1,0 +1,3 @@
+"""Drains Kubernetes nodes before AWS takes their machines away."""
+
+__version__ = "0.1.0"
