@@ -1,0 +1,42 @@
+{{/* Preferences only: a requirement would leave a pod Pending where one node alone is eligible. */}}
+{{- define "spot-handler.affinity" -}}
+nodeAffinity:
+  preferredDuringSchedulingIgnoredDuringExecution:
+    - weight: 100
+      preference:
+        # How EKS node groups, Karpenter, kOps and self-managed groups label a spot node.
+        matchExpressions:
+          - {key: eks.amazonaws.com/capacityType, operator: NotIn, values: [SPOT]}
+          - {key: karpenter.sh/capacity-type, operator: NotIn, values: [spot]}
+          - {key: node-role.kubernetes.io/spot-worker, operator: DoesNotExist}
+          - {key: node.kubernetes.io/lifecycle, operator: NotIn, values: [spot]}
+podAntiAffinity:
+  preferredDuringSchedulingIgnoredDuringExecution:
+    - weight: 100
+      podAffinityTerm:
+        topologyKey: kubernetes.io/hostname
+        labelSelector:
+          matchLabels:
+            {{- include "spot-handler.selector" . | nindent 12 }}
+{{- end -}}
+
+{{/* Anti-affinity counts a pod that is on its way out; these do not, so an upgrade stays spread. */}}
+{{- define "spot-handler.spread" -}}
+{{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
+- topologyKey: {{ . }}
+  maxSkew: 1
+  whenUnsatisfiable: ScheduleAnyway
+  labelSelector:
+    matchLabels:
+      {{- include "spot-handler.selector" $ | nindent 6 }}
+{{- end }}
+{{- end -}}
+
+{{- define "spot-handler.tolerations" -}}
+{{- range .Values.tolerations -}}
+{{- if and (has (.key | default "") (list "" "spot-handler/terminating")) (has (.effect | default "") (list "" "NoSchedule")) -}}
+{{- fail "tolerations must not cover the taint spot-handler/terminating, or the handler could be scheduled onto a node that is going: name the key of each taint to tolerate" -}}
+{{- end -}}
+{{- end -}}
+{{- toYaml .Values.tolerations -}}
+{{- end -}}
