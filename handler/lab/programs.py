@@ -70,7 +70,7 @@ async def find_program(program: str) -> Path:
     package = package_of(program)
     own = os.environ.get("SPOT_HANDLER_LAB_BIN")
     if own and (found := shutil.which(program, path=own)):
-        return Path(found).absolute()
+        return Path.cwd() / found
     complete = package.prefix / ".complete"
     if not complete.exists():
         async with _locked(cache_directory() / f"{package.prefix.name}.lock"):
