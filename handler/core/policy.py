@@ -1,0 +1,43 @@
+"""What the operator has chosen, in the form that the pure core reads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from handler.core.selector import Selector
+
+
+class RebalanceAction(StrEnum):
+    IGNORE = "ignore"
+    TAINT = "taint"
+    DRAIN = "drain"
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """Each field is the setting of the same name; times are seconds."""
+
+    node_selector: Selector = field(default_factory=Selector)
+    margin: float = 10
+    dead_kubelet_wait: float = 30
+    exclude_from_load_balancers: bool = True
+
+    hook_hold: float | None = None
+
+    stop_agents: bool = True
+    agent_stop_selector: Selector | None = None
+    agent_keep_selector: Selector | None = None
+    fence_namespaces: tuple[str, ...] = ()
+    final_sweep: bool = False
+    follow_autoscalers: bool = False
+
+    rebalance: RebalanceAction = RebalanceAction.DRAIN
+    rebalance_selector: Selector = field(default_factory=Selector)
+    rebalance_expiry: float = 1800
+    rebalance_max_percent: int = 10
+    rebalance_storm_percent: int = 50
+    rebalance_interval: float = 10
+    rebalance_min_node_age: float = 0
+
+    maintenance_lead: float = 3600
+    maintenance_leads: Mapping[str, float] = field(default_factory=dict)

@@ -1,0 +1,97 @@
+"""How a termination ended, and what went wrong on the way."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+MOST_NAMES = 20
+
+
+class Outcome(StrEnum):
+    CLEAN = "clean"
+    BUDGET_OVERRIDDEN = "budget_overridden"
+    GRACE_CUT = "grace_cut"
+    AGENT_NOT_STOPPED = "agent_not_stopped"
+    PODS_REMAINING = "pods_remaining"
+    KUBELET_UNREACHABLE = "kubelet_unreachable"
+    CANCELLED = "cancelled"
+
+
+class Finding(StrEnum):
+    """A kind of fact that a verdict names pods, budgets or other things for."""
+
+    BUDGETS = "budgets"  # refused an eviction at some time
+    OVERRIDDEN = "overridden"  # deleted although the eviction was refused
+    GRACE_CUT = "grace_cut"  # still running when a shortened grace period ran out
+    UNWARNED = "unwarned"  # not told to stop before the deadline
+    STILL_RUNNING = "still_running"  # told to stop, but not seen to end
+    UNCONFIRMED = "unconfirmed"  # on a node whose kubelet does not answer
+    AGENTS_NOT_STOPPED = "agents_not_stopped"
+    AGENTS_RETURNED = "agents_returned"
+    AGENTS_KEPT = "agents_kept"
+    RETURNED = "returned"  # workloads that came back after their eviction
+    SURGED = "surged"  # evicted only once a successor was ready
+    NOT_SURGED = "not_surged"  # evicted without the successor that was asked for
+    BALANCERS_LEFT = "balancers_left"  # had not let go of the instance in time
+    VOLUMES_LEFT = "volumes_left"  # were still attached when time ran out
+    NO_CAPACITY = "no_capacity"  # had nowhere to go when the wait for room ended
+
+
+Findings = Mapping[Finding, tuple[str, ...]]
+
+# The first that applies is the outcome.
+_WORST_FIRST = (
+    (Finding.UNCONFIRMED, Outcome.KUBELET_UNREACHABLE),
+    (Finding.UNWARNED, Outcome.PODS_REMAINING),
+    (Finding.STILL_RUNNING, Outcome.PODS_REMAINING),
+    (Finding.AGENTS_NOT_STOPPED, Outcome.AGENT_NOT_STOPPED),
+    (Finding.AGENTS_RETURNED, Outcome.AGENT_NOT_STOPPED),
+    (Finding.OVERRIDDEN, Outcome.BUDGET_OVERRIDDEN),
+    (Finding.GRACE_CUT, Outcome.GRACE_CUT),
+)
+
+_WORDS = {
+    Finding.UNCONFIRMED: "the kubelet never confirmed the end of",
+    Finding.UNWARNED: "not told to stop in time:",
+    Finding.STILL_RUNNING: "still running:",
+    Finding.AGENTS_NOT_STOPPED: "agents not stopped:",
+    Finding.AGENTS_RETURNED: "agents that came back for want of the fence:",
+    Finding.OVERRIDDEN: "deleted against a refusal:",
+    Finding.GRACE_CUT: "grace period cut short:",
+    Finding.BUDGETS: "held up by budgets:",
+    Finding.RETURNED: "came back after their eviction:",
+    Finding.NOT_SURGED: "no successor was ready for",
+    Finding.SURGED: "replaced before their eviction:",
+    Finding.BALANCERS_LEFT: "load balancers still draining:",
+    Finding.VOLUMES_LEFT: "volumes still attached:",
+    Finding.NO_CAPACITY: "no room was found for",
+    Finding.AGENTS_KEPT: "agents kept:",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    outcome: Outcome
+    at: float
+    # For each slot, the issue time of the notice that was dealt with.
+    covers: Mapping[str, float] = field(default_factory=dict)
+
+
+def outcome_of(findings: Findings) -> Outcome:
+    return next((outcome for kind, outcome in _WORST_FIRST if findings.get(kind)), Outcome.CLEAN)
+
+
+def joined(*parts: Mapping[Finding, Iterable[str]]) -> dict[Finding, tuple[str, ...]]:
+    """The union, with at most MOST_NAMES names of each kind."""
+    names = {kind: {name for part in parts for name in part.get(kind, ())} for kind in Finding}
+    return {kind: tuple(sorted(found)[:MOST_NAMES]) for kind, found in names.items() if found}
+
+
+def in_words(outcome: Outcome, findings: Findings) -> str:
+    parts = [
+        f"{words} {', '.join(findings[kind])}"
+        + (" and perhaps more" if len(findings[kind]) >= MOST_NAMES else "")
+        for kind, words in _WORDS.items()
+        if findings.get(kind)
+    ]
+    return "; ".join([outcome.replace("_", " "), *parts])

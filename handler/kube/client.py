@@ -1,0 +1,172 @@
+"""Raw JSON calls to the API server.
+
+kubernetes-asyncio finds the server and the credentials. Its models cost five times as much as
+raw JSON, and its one pool would let evictions hold up a cordon, so requests go through aiohttp.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any, Self
+
+import aiohttp
+import orjson
+
+from handler import __version__
+from handler.kube.access import Access
+from handler.kube.errors import KubeError
+from handler.telemetry import metrics
+
+__all__ = ["MERGE_PATCH", "Json", "KubeClient", "KubeError", "Lane"]
+
+Json = dict[str, Any]
+JSON = "application/json"
+MERGE_PATCH = "application/merge-patch+json"
+_PAGE = 250
+_REQUESTS = metrics.API_REQUESTS.labels("kubernetes")
+
+
+class Lane(Enum):
+    """Each lane has connections of its own, so that no kind of request queues behind another."""
+
+    LEASE = auto()
+    CONTROL = auto()
+    READ = auto()
+    EVICTION = auto()
+    EVENT = auto()
+    WATCH = auto()
+
+
+# 0 is no limit: the caller has its own.
+_CONNECTIONS = {Lane.LEASE: 2, Lane.CONTROL: 24, Lane.READ: 8, Lane.EVENT: 4}
+
+
+class KubeClient:
+    def __init__(self, access: Access, sessions: Mapping[Lane, aiohttp.ClientSession]) -> None:
+        self._access = access
+        self._sessions = sessions
+        self._turns = {lane: asyncio.Semaphore(_CONNECTIONS.get(lane, 10_000)) for lane in Lane}
+        self.server = access.server
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(cls, kubeconfig: Path | None = None) -> AsyncIterator[Self]:
+        access = await Access.find(kubeconfig)
+        async with AsyncExitStack() as stack:
+            sessions = {
+                lane: await stack.enter_async_context(
+                    aiohttp.ClientSession(
+                        connector=aiohttp.TCPConnector(limit=0, ssl=access.tls),
+                        timeout=aiohttp.ClientTimeout(total=None),
+                        headers={"User-Agent": f"spot-handler/{__version__}"},
+                        cookie_jar=aiohttp.DummyCookieJar(),
+                        proxy=access.proxy,
+                    )
+                )
+                for lane in Lane
+            }
+            yield cls(access, sessions)
+
+    async def request(  # noqa: PLR0913 - each is a part of an HTTP request
+        self,
+        method: str,
+        path: str,
+        *,
+        params: Mapping[str, str] | None = None,
+        body: Any = None,
+        content_type: str | None = None,
+        accept: str = JSON,
+        lane: Lane = Lane.CONTROL,
+        timeout: float = 10,
+    ) -> Json:
+        """One attempt, as a merge patch if it is a PATCH. `timeout` starts at its turn."""
+        headers = {"Accept": accept}
+        if body is not None:
+            headers["Content-Type"] = content_type or (MERGE_PATCH if method == "PATCH" else JSON)
+        data = None if body is None else orjson.dumps(body)
+        async with (
+            self._turns[lane],
+            self._exchange(method, path, params, data, headers, lane, timeout) as response,
+        ):
+            answer: Json = orjson.loads(await response.read())
+            return answer
+
+    async def pages(
+        self, path: str, params: Mapping[str, str] | None = None, accept: str = JSON
+    ) -> AsyncIterator[Json]:
+        """A consistent LIST, in pages so that neither memory nor the event loop takes it whole."""
+        query = {**(params or {}), "limit": str(_PAGE)}
+        while True:
+            page = await self.request(
+                "GET", path, params=query, accept=accept, lane=Lane.READ, timeout=15
+            )
+            page["items"] = page.get("items") or []
+            yield page
+            if not page["metadata"].get("continue"):
+                return
+            query["continue"] = page["metadata"]["continue"]
+
+    @asynccontextmanager
+    async def stream(
+        self, path: str, params: Mapping[str, str], timeout: float
+    ) -> AsyncIterator[AsyncIterator[Json]]:
+        """The events of one watch request, which may last `timeout` in all."""
+        headers = {"Accept": JSON}
+        async with self._exchange("GET", path, params, None, headers, Lane.WATCH, timeout) as reply:
+            yield _events(reply)
+
+    @asynccontextmanager
+    async def _exchange(  # noqa: PLR0917
+        self,
+        method: str,
+        path: str,
+        params: Mapping[str, str] | None,
+        data: bytes | None,
+        headers: dict[str, str],
+        lane: Lane,
+        timeout: float,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        if authorization := await self._access.authorization():
+            headers["Authorization"] = authorization
+        _REQUESTS.inc()
+        try:
+            async with (
+                asyncio.timeout(timeout),
+                self._sessions[lane].request(
+                    method,
+                    self.server + path,
+                    params=params,
+                    data=data,
+                    headers=headers,
+                    server_hostname=self._access.server_name,
+                    allow_redirects=False,
+                ) as response,
+            ):
+                if response.status >= 300:
+                    if response.status == 401:
+                        self._access.rejected()
+                    retry_after = response.headers.get("Retry-After", "")
+                    raise _counted(
+                        KubeError.from_answer(response.status, await response.read(), retry_after)
+                    )
+                yield response
+        except (TimeoutError, aiohttp.ClientError, OSError, orjson.JSONDecodeError) as error:
+            reason = str(error) or f"no answer in {timeout:g} s"
+            raise _counted(KubeError(f"cannot reach {self.server}: {reason}")) from error
+
+
+async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[Json]:
+    # aiohttp's own line reader refuses a line as long as a large object.
+    rest = b""
+    async for chunk in response.content.iter_any():
+        *lines, rest = (rest + chunk).split(b"\n")
+        for line in filter(None, lines):
+            yield orjson.loads(line)
+
+
+def _counted(error: KubeError) -> KubeError:
+    if error.kind:
+        metrics.API_ERRORS.labels("kubernetes", error.kind).inc()
+    return error

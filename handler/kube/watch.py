@@ -1,0 +1,93 @@
+"""Follows a collection: a list, then watches, and a new list when the server has forgotten."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+
+import structlog
+
+from handler.core.backoff import Backoff
+from handler.kube.client import Json, KubeClient, KubeError
+
+log = structlog.get_logger()
+
+# Each request is ended by the server after this long. One that lasts longer has stalled.
+_SPAN = 10
+_STALL = 4
+
+
+class Watch:
+    """Calls `listed` with all objects at the start and after a gap, and `changed` in between.
+
+    `changed` gets the event's type (ADDED, MODIFIED or DELETED) and the object.
+    """
+
+    def __init__(
+        self,
+        kube: KubeClient,
+        path: str,
+        listed: Callable[[AsyncIterator[Json]], Awaitable[None]],
+        changed: Callable[[str, Json], None],
+        params: Mapping[str, str] | None = None,
+    ) -> None:
+        self._kube = kube
+        self._path = path
+        self._params = dict(params or {})
+        self._listed = listed
+        self._changed = changed
+        self._version = ""
+        self.synced = asyncio.Event()
+        # Why the objects may be out of date, if they may.
+        self.problem: str | None = "not listed yet"
+
+    async def run(self) -> None:
+        backoff = Backoff()
+        while True:
+            try:
+                if not self._version:
+                    await self._listed(self._objects())
+                    self.synced.set()
+                began = time.monotonic()
+                await self._follow()
+                backoff.succeeded()
+                # A proxy that ends each watch at once must not cause a busy loop.
+                await asyncio.sleep(began + 0.5 - time.monotonic())
+            except KubeError as error:
+                # 410: too old. "Too large": a server that is behind, or a restored etcd.
+                if error.status == 410 or "ResourceVersionTooLarge" in error.causes:
+                    self._version = ""
+                self.problem = str(error)
+                wait = backoff.failed(error.retry_after)
+                if backoff.worth_logging and error.status != 410:
+                    log.warning("cannot watch", path=self._path, error=str(error))
+                await asyncio.sleep(wait)
+
+    async def _objects(self) -> AsyncIterator[Json]:
+        version = ""
+        async for page in self._kube.pages(self._path, self._params):
+            version = page["metadata"]["resourceVersion"]
+            for item in page["items"]:
+                yield item
+        self._version = version
+
+    async def _follow(self) -> None:
+        params = self._params | {
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "resourceVersion": self._version,
+            "timeoutSeconds": str(_SPAN),
+        }
+        async with self._kube.stream(self._path, params, _SPAN + _STALL) as events:
+            self.problem = None
+            async for event in events:
+                item = event["object"]
+                if event["type"] == "ERROR":
+                    causes = (item.get("details") or {}).get("causes", ())
+                    raise KubeError(
+                        item.get("message", "the watch failed"),
+                        item.get("code", 500),
+                        causes=tuple(cause.get("reason") for cause in causes),
+                    )
+                if event["type"] != "BOOKMARK":
+                    self._changed(event["type"], item)
+                self._version = item["metadata"]["resourceVersion"]
