@@ -1,0 +1,1 @@
+"""The source of the dashboards. `python -m dashboards.source` writes their JSON."""
