@@ -4,7 +4,8 @@ queueUrl: ""
 # completed only if the instance is tagged kubernetes.io/cluster/<clusterName>.
 clusterName: ""
 # Every other setting of the daemon, in camelCase: logLevel becomes SPOT_HANDLER_LOG_LEVEL.
-# values.schema.json lists them with their types and defaults.
+# values.schema.json lists them with their types and defaults. A secret, such as
+# SPOT_HANDLER_CONSUL_TOKEN, goes into extraEnv or extraEnvFrom instead.
 settings: {}
 
 image:
@@ -117,6 +118,8 @@ prometheusRule:
   alertLabels: {}
   # Where your copy of docs/runbook.md is served.
   runbookUrl: docs/runbook.md
+  # Alerts to leave out, by name.
+  disabled: []
 # A ConfigMap for Grafana's dashboard sidecar.
 dashboards:
   enabled: false

@@ -19,6 +19,9 @@
   "SPOT_HANDLER_QUEUE_URL" (required "queueUrl is required: the URL of the SQS queue, an output of the templates in deploy/" .Values.queueUrl)
   "SPOT_HANDLER_HTTP_PORT" .Values.httpPort
 -}}
+{{- if not (regexMatch "^https?://[^/]+/." (trim .Values.queueUrl)) -}}
+{{- fail "queueUrl must be the queue's URL, not its name or ARN: https://sqs.REGION.amazonaws.com/ACCOUNT/NAME" -}}
+{{- end -}}
 {{- range $name, $value := dict
   "SPOT_HANDLER_CLUSTER_NAME" .Values.clusterName
   "SPOT_HANDLER_FENCE_NAMESPACES" (include "spot-handler.fenced" .)
