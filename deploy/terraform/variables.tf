@@ -1,0 +1,64 @@
+variable "name" {
+  description = "Names the queues, rules, policy and role. Each cluster in an account needs its own."
+  type        = string
+  default     = "spot-handler"
+
+  validation {
+    condition     = can(regex("^[A-Za-z0-9_-]{1,50}$", var.name))
+    error_message = "The name must be 1 to 50 letters, digits, hyphens or underscores: SQS allows no dots."
+  }
+}
+
+# A map, since its keys are known at plan time even where the groups' names are not.
+variable "autoscaling_groups" {
+  description = "The groups whose instances wait for a drain before they terminate, as { any_key = group name }."
+  type        = map(string)
+  default     = {}
+}
+
+variable "hook_name" {
+  description = "The name of the lifecycle hook to put on those groups."
+  type        = string
+  default     = "spot-handler"
+}
+
+variable "pod_identity" {
+  description = "For EKS Pod Identity: makes a role and its association."
+  type        = object({ cluster_name = string })
+  default     = null
+}
+
+variable "irsa" {
+  description = "For IRSA: makes a role that trusts the cluster's OIDC provider."
+  type        = object({ oidc_provider_arn = string })
+  default     = null
+
+  validation {
+    condition     = var.irsa == null || can(regex("^arn:[a-z-]+:iam::[0-9]{12}:oidc-provider/.+", var.irsa.oidc_provider_arn))
+    error_message = "The oidc_provider_arn must look like arn:aws:iam::123456789012:oidc-provider/ISSUER."
+  }
+}
+
+variable "namespace" {
+  description = "The namespace of the handler's service account."
+  type        = string
+  default     = "kube-system"
+}
+
+variable "service_account" {
+  description = "The name of the handler's service account."
+  type        = string
+  default     = "spot-handler"
+}
+
+variable "other_sender_arns" {
+  description = "IAM roles that the queue does not refuse, for redriving dead letters or sending test notices. Whoever can send can drain any node."
+  type        = list(string)
+  default     = []
+}
+
+variable "tags" {
+  description = "Tags for everything that takes them."
+  type        = map(string)
+  default     = {}
+}
