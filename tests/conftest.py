@@ -1,5 +1,6 @@
 """Fixtures for tests that need a cluster. docs/lab.md describes them."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from handler.lab import cleanup
 from handler.lab.cluster import Cluster
 from handler.lab.lab import Lab
+from handler.lab.machines import Machines
 
 CHART = Path(__file__).parent.parent / "helm" / "spot-handler"
 LOG_LINES_SHOWN = 200
@@ -27,10 +29,25 @@ async def cluster(lab):
     await cleanup.empty(started.api)
 
 
+@pytest.fixture
+async def machines(cluster):
+    if os.geteuid() != 0:
+        pytest.skip("a real kubelet needs root")
+    async with Machines.start(cluster) as started:
+        yield started
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    cluster = getattr(item, "funcargs", {}).get("cluster")
+    if report.when == "teardown":  # the logs may be gone by now
+        return report
+    fixtures = getattr(item, "funcargs", {})
+    cluster, machines = fixtures.get("cluster"), fixtures.get("machines")
+    if report.failed and isinstance(machines, Machines):
+        for machine in machines.started:
+            report.sections.append((f"kubelet of {machine.node.name}", machine.process.tail()))
+            report.sections.append((f"pods of {machine.node.name}", machine.logs("*")[-5000:]))
     if report.failed and isinstance(cluster, Cluster):
         for daemon in cluster.daemons:
             report.sections.append((f"log of {daemon.name}", daemon.tail(LOG_LINES_SHOWN)))

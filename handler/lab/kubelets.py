@@ -16,6 +16,7 @@ from typing import Any
 
 from handler.kube.client import KubeError
 from handler.kube.watch import Watch
+from handler.lab import objects
 from handler.lab.api import ALL_NAMESPACES, STRATEGIC_PATCH, Api
 from handler.lab.errors import LabError
 from handler.lab.messages import timestamp
@@ -49,11 +50,7 @@ class PodLife:
     @property
     def is_ready(self) -> bool:
         """Whether the API server shows it as Ready and not being deleted."""
-        conditions = self.pod["status"].get("conditions", [])
-        return not self.deleted and any(
-            (condition["type"], condition["status"]) == ("Ready", "True")
-            for condition in conditions
-        )
+        return not self.deleted and objects.is_ready(self.pod)
 
     def seconds(self, annotation: str, default: float) -> float:
         return float(self.pod["metadata"].get("annotations", {}).get(annotation, default))

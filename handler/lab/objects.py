@@ -54,6 +54,11 @@ def ready_condition(status: str) -> Object:
     return {"type": "Ready", "status": status, "lastTransitionTime": timestamp()}
 
 
+def is_ready(node_or_pod: Object) -> bool:
+    conditions = node_or_pod["status"].get("conditions", [])
+    return any(each["type"] == "Ready" and each["status"] == "True" for each in conditions)
+
+
 def node(
     name: str,
     instance_id: str,

@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -77,13 +77,13 @@ class Process:
         await eventually(lambda: self.exit_code is not None, f"{self.log.stem} to exit")
         return self._child.returncode
 
-    async def until(self, check: Callable[[], Awaitable[object]], what: str) -> None:
+    async def until(self, check: Callable[[], object], what: str) -> None:
         """Waits for `check`, but fails with the end of the log as soon as the process exits."""
 
-        async def alive_and_true() -> bool:
+        def alive_and_true() -> object:
             if self.exit_code is not None:
                 raise LabError(f"{self.log.stem} exited with status {self.exit_code}")
-            return bool(await check())
+            return check()
 
         try:
             await eventually(alive_and_true, what)
