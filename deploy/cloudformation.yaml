@@ -16,6 +16,10 @@ Parameters:
     Default: spot-handler
     AllowedPattern: "[A-Za-z0-9_/-]{1,255}"
     Description: The name of the lifecycle hook to put on those groups.
+  LaunchHookName:
+    Type: String
+    Default: ""
+    Description: A launch hook that those groups already have, if the handler is to complete it.
   PodIdentityClusterName:
     Type: String
     Default: ""
@@ -40,8 +44,8 @@ Parameters:
     Type: CommaDelimitedList
     Default: ""
     Description: >-
-      IAM roles that the queue does not refuse, for redriving dead letters or sending test
-      notices. Whoever can send can drain any node.
+      IAM roles that the queue does not refuse, for redriving dead letters or sending
+      drills. Whoever can send can drain any node.
 
 Rules:
   OneKindOfRole:
@@ -51,6 +55,7 @@ Rules:
 
 Conditions:
   HasGroups: !Not [!Equals [!Join ["", !Ref AutoScalingGroupNames], ""]]
+  HasLaunchHook: !Not [!Equals [!Ref LaunchHookName, ""]]
   HasOtherSenders: !Not [!Equals [!Join ["", !Ref OtherSenderArns], ""]]
   UsesPodIdentity: !Not [!Equals [!Ref PodIdentityClusterName, ""]]
   UsesIrsa: !Not [!Equals [!Ref OidcProviderArn, ""]]
@@ -158,10 +163,14 @@ Resources:
       Name: !Sub ${AWS::StackName}-hooks
       EventPattern:
         source: [aws.autoscaling]
-        detail-type: [EC2 Instance-terminate Lifecycle Action]
+        detail-type:
+          - EC2 Instance-terminate Lifecycle Action
+          - !If [HasLaunchHook, EC2 Instance-launch Lifecycle Action, !Ref AWS::NoValue]
         # Another cluster in the account may use the same hook name.
         detail:
-          LifecycleHookName: [!Ref HookName]
+          LifecycleHookName:
+            - !Ref HookName
+            - !If [HasLaunchHook, !Ref LaunchHookName, !Ref AWS::NoValue]
           AutoScalingGroupName: !Ref AutoScalingGroupNames
       Targets: [{Id: queue, Arn: !GetAtt Queue.Arn}]
 

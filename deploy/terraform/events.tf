@@ -21,11 +21,14 @@ locals {
       detail      = { service = ["EC2"], eventTypeCategory = ["scheduledChange"] }
     }
     hooks = {
-      source      = ["aws.autoscaling"]
-      detail-type = ["EC2 Instance-terminate Lifecycle Action"]
+      source = ["aws.autoscaling"]
+      detail-type = compact([
+        "EC2 Instance-terminate Lifecycle Action",
+        var.launch_hook_name == "" ? "" : "EC2 Instance-launch Lifecycle Action",
+      ])
       # Another cluster in the account may use the same hook name.
       detail = {
-        LifecycleHookName    = [var.hook_name]
+        LifecycleHookName    = compact([var.hook_name, var.launch_hook_name])
         AutoScalingGroupName = values(var.autoscaling_groups)
       }
     }

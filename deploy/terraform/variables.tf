@@ -22,6 +22,12 @@ variable "hook_name" {
   default     = "spot-handler"
 }
 
+variable "launch_hook_name" {
+  description = "A launch hook that those groups already have, if the handler is to complete it."
+  type        = string
+  default     = ""
+}
+
 variable "pod_identity" {
   description = "For EKS Pod Identity: makes a role and its association."
   type        = object({ cluster_name = string })
@@ -52,7 +58,7 @@ variable "service_account" {
 }
 
 variable "other_sender_arns" {
-  description = "IAM roles that the queue does not refuse, for redriving dead letters or sending test notices. Whoever can send can drain any node."
+  description = "IAM roles that the queue does not refuse, for redriving dead letters or sending drills. Whoever can send can drain any node."
   type        = list(string)
   default     = []
 }
