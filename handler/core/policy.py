@@ -6,6 +6,9 @@ from enum import StrEnum
 
 from handler.core.selector import Selector
 
+# EKS drains the nodes of its managed node groups behind these hooks, and completes them itself.
+_EKS_HOOKS = frozenset({"Terminate-LC-Hook", "Launch-LC-Hook"})
+
 
 class RebalanceAction(StrEnum):
     IGNORE = "ignore"
@@ -22,6 +25,7 @@ class Policy:
     dead_kubelet_wait: float = 30
     exclude_from_load_balancers: bool = True
 
+    hook_names: tuple[str, ...] = ()
     hook_hold: float | None = None
 
     stop_agents: bool = True
@@ -41,3 +45,6 @@ class Policy:
 
     maintenance_lead: float = 3600
     maintenance_leads: Mapping[str, float] = field(default_factory=dict)
+
+    def handles_hook(self, name: str) -> bool:
+        return name in self.hook_names if self.hook_names else name not in _EKS_HOOKS

@@ -79,7 +79,7 @@ class Access:
                     pass
                 self._loaded = time.monotonic()
         header: str | None = self._configuration.api_key.get("BearerToken")
-        return header
+        return header.strip() if header else None
 
     def rejected(self) -> None:
         """Renew at the next request, but no more than once a second."""

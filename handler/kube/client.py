@@ -5,7 +5,7 @@ raw JSON, and its one pool would let evictions hold up a cordon, so requests go 
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from enum import Enum, auto
 from pathlib import Path
@@ -95,9 +95,9 @@ class KubeClient:
 
     async def pages(
         self, path: str, params: Mapping[str, str] | None = None, accept: str = JSON
-    ) -> AsyncIterator[Json]:
+    ) -> AsyncGenerator[Json, None]:
         """A consistent LIST, in pages so that neither memory nor the event loop takes it whole."""
-        query = {**(params or {}), "limit": str(_PAGE)}
+        query = {"limit": str(_PAGE), **(params or {})}
         while True:
             page = await self.request(
                 "GET", path, params=query, accept=accept, lane=Lane.READ, timeout=15
@@ -118,7 +118,7 @@ class KubeClient:
             yield _events(reply)
 
     @asynccontextmanager
-    async def _exchange(  # noqa: PLR0917
+    async def _exchange(
         self,
         method: str,
         path: str,

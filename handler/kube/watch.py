@@ -37,15 +37,16 @@ class Watch:
         self._changed = changed
         self._version = ""
         self.synced = asyncio.Event()
+        self.failures = 0
         # Why the objects may be out of date, if they may.
-        self.problem: str | None = "not listed yet"
+        self.problem: KubeError | None = KubeError("not listed yet")
 
     async def run(self) -> None:
         backoff = Backoff()
         while True:
             try:
                 if not self._version:
-                    await self._listed(self._objects())
+                    await self._list()
                     self.synced.set()
                 began = time.monotonic()
                 await self._follow()
@@ -56,18 +57,26 @@ class Watch:
                 # 410: too old. "Too large": a server that is behind, or a restored etcd.
                 if error.status == 410 or "ResourceVersionTooLarge" in error.causes:
                     self._version = ""
-                self.problem = str(error)
+                self.problem, self.failures = error, self.failures + 1
                 wait = backoff.failed(error.retry_after)
                 if backoff.worth_logging and error.status != 410:
                     log.warning("cannot watch", path=self._path, error=str(error))
                 await asyncio.sleep(wait)
 
-    async def _objects(self) -> AsyncIterator[Json]:
+    def _pages(self) -> AsyncIterator[Json]:
+        return self._kube.pages(self._path, self._params)
+
+    async def _list(self) -> None:
         version = ""
-        async for page in self._kube.pages(self._path, self._params):
-            version = page["metadata"]["resourceVersion"]
-            for item in page["items"]:
-                yield item
+
+        async def objects() -> AsyncIterator[Json]:
+            nonlocal version
+            async for page in self._pages():
+                version = page["metadata"]["resourceVersion"]
+                for item in page.get("items") or ():
+                    yield item
+
+        await self._listed(objects())
         self._version = version
 
     async def _follow(self) -> None:
@@ -91,3 +100,10 @@ class Watch:
                 if event["type"] != "BOOKMARK":
                     self._changed(event["type"], item)
                 self._version = item["metadata"]["resourceVersion"]
+
+
+class ChangeWatch(Watch):
+    """Follows only what changes from now on. After a gap, `listed` gets one object at most."""
+
+    async def _pages(self) -> AsyncIterator[Json]:
+        yield await self._kube.request("GET", self._path, params=self._params | {"limit": "1"})

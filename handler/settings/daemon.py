@@ -1,109 +1,34 @@
-"""The daemon's settings: read once from flags and SPOT_HANDLER_* variables, and checked."""
+"""The daemon's settings."""
 
-import difflib
-import os
-import re
-from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    SecretStr,
-    ValidationError,
-    WithJsonSchema,
-    model_validator,
-)
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import Field, SecretStr, model_validator
 
 from handler.core.policy import Policy, RebalanceAction
 from handler.core.selector import Selector
-from handler.core.times import read_duration
+from handler.settings.kinds import (
+    AnyCase,
+    Duration,
+    HttpUrl,
+    LabelSelector,
+    Leads,
+    Names,
+    Percent,
+    QueueUrl,
+    variable,
+)
+from handler.settings.traffic import TrafficSettings
+from handler.settings.webhooks import WebhookSettings
 
-PREFIX = "SPOT_HANDLER_"
-# What Kubernetes injects beside a Service named spot-handler or spot-handler-*, and the lab's own.
-_NOT_SETTINGS = re.compile(r"(.*_)?(SERVICE_(HOST|PORT.*)|PORT_\d+_(TCP|UDP|SCTP).*)|LAB_.*")
-_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
-
-
-class SettingsError(Exception):
-    """One line that names the setting and the fix."""
-
-
-def _duration(value: Any) -> Any:
-    return read_duration(value) if isinstance(value, str) else value
-
-
-def _names(value: Any) -> Any:
-    return tuple(re.findall(r"""[^\s,;\[\]"']+""", value)) if isinstance(value, str) else value
-
-
-def _leads(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    pairs = [re.split("[=:]", pair) for pair in re.sub(r"""[{}"']""", "", value).split(",") if pair]
-    if any(len(pair) != 2 for pair in pairs):
-        raise ValueError("write CODE=duration, with commas between entries")
-    return {code.strip().upper(): lead for code, lead in pairs}
-
-
-def _lower(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
-
-
-def _selector(text: str) -> str:
-    Selector.parse(text)
-    return text
-
-
-def _queue_url(text: str) -> str:
-    url = urlsplit(text)
-    if url.scheme not in {"http", "https"} or not url.hostname or not url.path.strip("/"):
-        raise ValueError(
-            "give the queue's URL, not its name or ARN: "
-            "https://sqs.REGION.amazonaws.com/ACCOUNT/NAME"
-        )
-    return text.rstrip("/")
-
-
-def _http_url(text: str) -> str:
-    url = urlsplit(text if "://" in text else f"http://{text}")
-    if url.scheme not in {"http", "https"} or not url.hostname:
-        raise ValueError("give a URL such as https://consul-server.consul:8501")
-    return url.geturl().rstrip("/")
-
-
-Duration = Annotated[
-    float,
-    BeforeValidator(_duration),
-    Field(ge=0, le=30 * 86400),
-    WithJsonSchema({"type": ["number", "string"]}),
-]
-Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
-LabelSelector = Annotated[str, AfterValidator(_selector)]
-HttpUrl = Annotated[str, AfterValidator(_http_url)]
-Percent = Annotated[
-    int, BeforeValidator(lambda value: str(value).removesuffix("%")), Field(ge=1, le=100)
-]
 _DEFAULT = Policy()
 
 
-class Settings(BaseSettings):
+class Settings(WebhookSettings, TrafficSettings):
     """Build one with `load_settings`, which gives errors that a person can act on."""
 
-    model_config = SettingsConfigDict(
-        env_prefix=PREFIX,
-        env_ignore_empty=True,
-        enable_decoding=False,
-        frozen=True,
-        use_attribute_docstrings=True,
-    )
-
-    queue_url: Annotated[str, AfterValidator(_queue_url)]
+    queue_url: QueueUrl
     """The SQS queue that AWS's notices arrive on."""
     queue_shared: bool = False
     """Other clusters read this queue too: hand their messages back instead of deleting them."""
@@ -147,7 +72,7 @@ class Settings(BaseSettings):
     follow_autoscalers: bool = _DEFAULT.follow_autoscalers
     """Stop the agents of a node that Karpenter or Cluster Autoscaler is removing."""
 
-    rebalance: Annotated[RebalanceAction, BeforeValidator(_lower)] = _DEFAULT.rebalance
+    rebalance: Annotated[RebalanceAction, AnyCase] = _DEFAULT.rebalance
     """What a rebalance recommendation does. A node's spot-handler/rebalance label wins."""
     rebalance_selector: LabelSelector = ""
     """Recommendations for nodes that this label selector does not match are ignored."""
@@ -164,7 +89,7 @@ class Settings(BaseSettings):
 
     maintenance_lead: Duration = _DEFAULT.maintenance_lead
     """How long before a maintenance window the drain begins."""
-    maintenance_leads: Annotated[dict[str, Duration], BeforeValidator(_leads)] = {}
+    maintenance_leads: Leads = Field(default={})
     """Leads for single event codes, such as AWS_EC2_INSTANCE_RETIREMENT_SCHEDULED=24h."""
 
     consul_address: HttpUrl | None = None
@@ -184,11 +109,9 @@ class Settings(BaseSettings):
     """The address to serve /metrics, /healthz and /readyz on. Empty means every address."""
     http_port: Annotated[int, Field(ge=1, le=65535)] = 9092
     """The port to serve them on."""
-    log_format: Annotated[Literal["auto", "json", "console"], BeforeValidator(_lower)] = "auto"
+    log_format: Annotated[Literal["auto", "json", "console"], AnyCase] = "auto"
     """With auto, logs are for reading on a terminal and JSON elsewhere."""
-    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower)] = (
-        "info"
-    )
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
     """The least severe level that is logged."""
 
     namespace: str = "kube-system"
@@ -245,49 +168,3 @@ class Settings(BaseSettings):
             if name.endswith("_selector"):
                 chosen[name] = Selector.parse(value) if value else getattr(_DEFAULT, name)
         return Policy(**chosen)
-
-
-def variable(name: str) -> str:
-    return PREFIX + name.upper()
-
-
-def load_settings(flags: Mapping[str, Any]) -> Settings:
-    """The settings from the environment, with `flags` winning over it."""
-    _refuse_unknown(os.environ)
-    if _SERVICE_LINK.match(os.environ.get(variable("http_port"), "")):
-        # The link of a Service named spot-handler-http.
-        flags = {"http_port": Settings.model_fields["http_port"].default, **flags}
-    try:
-        return Settings(**flags)
-    except ValidationError as error:
-        raise SettingsError(_in_one_line(error.errors()[0])) from None
-
-
-def _refuse_unknown(environment: Mapping[str, str]) -> None:
-    for key, value in environment.items():
-        name = key.upper().removeprefix(PREFIX)
-        if (
-            not key.upper().startswith(PREFIX)
-            or name.lower() in Settings.model_fields
-            or _NOT_SETTINGS.fullmatch(name)
-            or _SERVICE_LINK.match(value)
-        ):
-            continue
-        near = difflib.get_close_matches(name.lower(), Settings.model_fields, n=1)
-        fix = f"did you mean {variable(near[0])}?" if near else "see spot-handler run --help"
-        raise SettingsError(f"{key} is not a setting: {fix}")
-
-
-def _in_one_line(problem: Mapping[str, Any]) -> str:
-    reason = str(problem["msg"]).removeprefix("Value error, ").replace("Input should", "it should")
-    if not problem["loc"]:
-        return reason
-    name = str(problem["loc"][0])
-    known_as = f"{variable(name)} (--{name.replace('_', '-')})"
-    if problem["type"] == "missing":
-        return f"{known_as} is required. {Settings.model_fields[name].description}"
-    if problem["type"] == "bool_parsing":
-        reason = "write true or false"
-    # These may hold a secret.
-    shown = "" if re.search("token|address|webhook", name) else f" cannot be {problem['input']!r}"
-    return f"{known_as}{shown}: {reason}"

@@ -1,0 +1,3 @@
+from handler.cli import main
+
+main(prog_name="spot-handler")

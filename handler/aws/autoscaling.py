@@ -1,0 +1,112 @@
+"""Lifecycle actions. Calls go by instance id, so that no token has to be kept anywhere."""
+
+import asyncio
+import re
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from handler.aws.batching import Batcher
+from handler.aws.errors import AwsError
+from handler.aws.service import Aws
+
+# The API model has no error for these: only the text tells.
+_GONE = re.compile(
+    r"no active lifecycle action|not found|no lifecycle hook|does not exist", re.IGNORECASE
+)
+_REMEMBER = 60.0
+
+
+@dataclass(frozen=True, slots=True)
+class Action:
+    instance: str
+    group: str
+    hook: str
+
+
+@dataclass(frozen=True, slots=True)
+class Timeouts:
+    heartbeat: float
+    overall: float
+
+
+def _is_gone(error: AwsError) -> bool:
+    return error.code == "ValidationError" and _GONE.search(str(error)) is not None
+
+
+class AutoScaling:
+    def __init__(self, aws: Aws) -> None:
+        self._service = aws.service("autoscaling")
+        self._states = Batcher(self._describe_states, 50)
+        self._timeouts: dict[str, tuple[float, dict[str, Timeouts] | AwsError]] = {}
+        self._describing = asyncio.Lock()
+
+    async def heartbeat(self, action: Action) -> bool:
+        """False if the action, its hook or its group is no more."""
+        try:
+            await self._service.call(
+                "RecordLifecycleActionHeartbeat", routine=_is_gone, **_naming(action)
+            )
+        except AwsError as error:
+            if _is_gone(error):
+                return False
+            raise
+        return True
+
+    async def complete(self, action: Action) -> bool:
+        """Always with CONTINUE. False if the action, its hook or its group is no more."""
+        try:
+            await self._service.call(
+                "CompleteLifecycleAction",
+                routine=_is_gone,
+                LifecycleActionResult="CONTINUE",
+                **_naming(action),
+            )
+        except AwsError as error:
+            if _is_gone(error):
+                return False
+            raise
+        return True
+
+    async def timeouts(self, action: Action) -> Timeouts | None:
+        """One call serves all of a group's instances, also when it fails."""
+        async with self._describing:
+            now = time.monotonic()
+            self._timeouts = {g: kept for g, kept in self._timeouts.items() if now < kept[0]}
+            if action.group not in self._timeouts:
+                self._timeouts[action.group] = await self._describe_hooks(action.group)
+            hooks = self._timeouts[action.group][1]
+        if isinstance(hooks, AwsError):
+            raise hooks
+        return hooks.get(action.hook)
+
+    async def state(self, instance: str) -> str | None:
+        """Such as InService or Terminating:Wait. None if it is in no group."""
+        return await self._states.ask(instance)
+
+    async def _describe_hooks(self, group: str) -> tuple[float, dict[str, Timeouts] | AwsError]:
+        try:
+            answer = await self._service.call(
+                "DescribeLifecycleHooks", routine=_is_gone, AutoScalingGroupName=group
+            )
+        except AwsError as error:
+            return time.monotonic() + (_REMEMBER if error.kind == "denied" else 1), error
+        return time.monotonic() + _REMEMBER, {
+            hook["LifecycleHookName"]: Timeouts(hook["HeartbeatTimeout"], hook["GlobalTimeout"])
+            for hook in answer.get("LifecycleHooks", ())
+        }
+
+    async def _describe_states(self, instances: list[str]) -> dict[str, str]:
+        answer = await self._service.call("DescribeAutoScalingInstances", InstanceIds=instances)
+        return {
+            found["InstanceId"]: found["LifecycleState"]
+            for found in answer.get("AutoScalingInstances", ())
+        }
+
+
+def _naming(action: Action) -> dict[str, Any]:
+    return {
+        "AutoScalingGroupName": action.group,
+        "LifecycleHookName": action.hook,
+        "InstanceId": action.instance,
+    }

@@ -1,0 +1,101 @@
+"""Opens a message's JSON and its SNS envelope, within limits, and reads fields from it."""
+
+import re
+from typing import Any
+
+import orjson
+
+from handler.core.times import read_time
+
+LARGEST_BODY = 1024 * 1024  # SQS's own limit
+DEEPEST_NESTING = 32
+MOST_ENVELOPES = 2
+LONGEST_FIELD = 255  # Auto Scaling's limit for names
+_KEY_AND_VALUE = re.compile(r"^(\w+): ?(.*)$", re.MULTILINE)
+
+
+class UnreadableError(Exception):
+    """Says what is wrong with a body."""
+
+
+class Fields:
+    """A JSON object. A field that is null or blank counts as absent."""
+
+    def __init__(self, value: Any, what: str) -> None:
+        if not isinstance(value, dict):
+            raise UnreadableError(f"{what} is not a JSON object")
+        self._values: dict[str, Any] = value
+
+    def __contains__(self, key: str) -> bool:
+        value = self._values.get(key)
+        return bool(value.strip()) if isinstance(value, str) else value is not None
+
+    def text(self, key: str, default: str | None = None, *, longest: int = LONGEST_FIELD) -> str:
+        if key not in self:
+            if default is None:
+                raise UnreadableError(f"{key} is missing")
+            return default
+        value = self._values[key]
+        if not isinstance(value, str):
+            raise UnreadableError(f"{key} is not text")
+        if len(value) > longest:
+            raise UnreadableError(f"{key} is longer than {longest} characters")
+        return value.strip()
+
+    def word(self, key: str, default: str | None = None, *, longest: int = LONGEST_FIELD) -> str:
+        """For comparing: in lower case, with single spaces."""
+        return " ".join(self.text(key, default, longest=longest).lower().split())
+
+    def time(self, key: str, default: float | None = None) -> float:
+        if default is not None and key not in self:
+            return default
+        try:
+            return read_time(self.text(key))
+        except ValueError as error:
+            raise UnreadableError(f"{key}: {error}") from error
+
+    def many(self, key: str) -> list[Any]:
+        value = self._values[key] if key in self else []
+        return value if isinstance(value, list) else [value]
+
+    def inner(self, key: str) -> "Fields":
+        if key not in self:
+            raise UnreadableError(f"{key} is missing")
+        value = self._values[key]
+        return Fields(_json(value, key) if isinstance(value, str) else value, key)
+
+
+def open_envelopes(body: str) -> Fields:
+    if len(body) > LARGEST_BODY:
+        raise UnreadableError(f"the body is longer than {LARGEST_BODY} characters")
+    fields = Fields(_json(body, "the body"), "the body")
+    for _ in range(MOST_ENVELOPES + 1):
+        if "Message" not in fields or fields.word("Type", "") != "notification":
+            return fields
+        fields = _sns_message(fields)
+    raise UnreadableError(f"more than {MOST_ENVELOPES} SNS envelopes")
+
+
+def _sns_message(envelope: Fields) -> Fields:
+    try:
+        return envelope.inner("Message")
+    except UnreadableError:
+        # Auto Scaling's API reference promises key-value lines for SNS.
+        lines = dict(_KEY_AND_VALUE.findall(envelope.text("Message", longest=LARGEST_BODY)))
+        if "AutoScalingGroupName" not in lines:
+            raise
+        return Fields(lines, "Message")
+
+
+def _json(text: str, what: str) -> Any:
+    try:
+        value = orjson.loads(text.lstrip("\ufeff"))
+    except orjson.JSONDecodeError as error:
+        raise UnreadableError(f"{what} is not JSON: {error}") from error
+    level = [value]
+    for _ in range(DEEPEST_NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return value
+        level = [i for c in containers for i in (c.values() if isinstance(c, dict) else c)]
+    raise UnreadableError(f"{what} is nested more than {DEEPEST_NESTING} deep")

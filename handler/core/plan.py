@@ -1,0 +1,184 @@
+"""The plan for one node: who stops in which wave, and by when, counted back from the deadline.
+
+A wave starts as soon as the waves before it have ended. The times here are the latest moments,
+which hold whatever the earlier waves do.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+from handler.core.agents import rule_on
+from handler.core.demand import Demand
+from handler.core.pod import Budget, Pod
+from handler.core.policy import Policy
+
+NEVER = math.inf
+SUDDEN_GRACE = 60.0
+SUDDEN_AGENT_SHARE = 20.0
+# About 2.5 times what an eviction takes of a saturated two-core API server.
+SECONDS_PER_EVICTION = 0.01
+LARGEST_BACKLOG_MARGIN = 30.0
+# With less than this, there is nothing to gain from order or from shortening a grace period.
+SHORTEST_WINDOW = 4.0
+# A pod that waits for its wave is still left this long for its budget to make room.
+BUDGET_HEAD_START = 15.0
+_CORDON = "node.kubernetes.io/unschedulable"
+
+
+class Role(IntEnum):
+    WORKLOAD = 0
+    CRITICAL = 1
+    # Tolerates our marks, so that its successor may land here again.
+    RETURNER = 2
+    AGENT = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    pod: Pod
+    role: Role
+    wave: tuple[int, ...]
+    budgets: tuple[Budget, ...]
+    # When its eviction is asked for at the latest.
+    latest: float = NEVER
+    # From when a refusal is answered with a graceful delete.
+    override_at: float = NEVER
+    # When it must have ended; its grace period is shortened to fit.
+    stop_by: float = NEVER
+    # False where another tool evicts it and we only wait.
+    ours: bool = True
+    # An agent that only the fence keeps from coming back.
+    needs_fence: bool = False
+
+    def grace(self, now: float) -> int | None:
+        """The shortened grace period for a delete sent now, or None for the pod's own."""
+        # Past its time, nothing is gained by cutting it off before the power does.
+        if now + self.pod.grace <= self.stop_by or now >= self.stop_by:
+            return None
+        # Never 0, which would remove the pod without telling it.
+        cut = max(1, round(self.stop_by - now))
+        return cut if cut < self.pod.grace else None
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    entries: tuple[Entry, ...]
+    # The agents that stay, each with the reason.
+    kept: tuple[tuple[Pod, str], ...]
+    began: float
+    workloads_end: float = NEVER
+    # When the verdict is given, whatever still runs.
+    verdict_by: float = NEVER
+
+
+def make_plan(
+    demand: Demand,
+    pods: Iterable[Pod],
+    budgets_of: Callable[[Pod], Sequence[Budget]],
+    policy: Policy,
+    began: float,
+    backlog: int = 0,
+) -> Plan:
+    """`began` is when this deadline became known; `backlog` counts all nodes' waiting pods.
+
+    Pass the agents that have ended too, or the later tiers' times will move.
+    """
+    cast: list[tuple[Pod, Role, tuple[int, ...]]] = []
+    kept = []
+    for pod in pods:
+        if pod.mirror:
+            continue
+        if not pod.of_daemon_set:
+            role = _role(pod, demand)
+            # Another tool's drain leaves such a pod running to the end.
+            if demand.evicts or role is not Role.RETURNER:
+                cast.append((pod, role, (int(role),)))
+        elif (ruling := rule_on(pod, policy, demand.cause)).tier is None:
+            kept.append((pod, ruling.reason))
+        else:
+            cast.append((pod, Role.AGENT, (int(Role.AGENT), *ruling.tier)))
+    tiers: dict[tuple[int, ...], float] = {}
+    for pod, role, wave in sorted(cast, key=lambda part: part[2]):
+        if role is Role.AGENT:
+            tiers[wave] = max(tiers.get(wave, 1), pod.grace)
+    times = _Times(demand, tiers, policy, began, backlog)
+    entries = [times.entry(pod, role, wave, tuple(budgets_of(pod))) for pod, role, wave in cast]
+    entries.sort(key=lambda entry: (entry.wave, entry.latest, entry.pod.path))
+    return Plan(tuple(entries), tuple(kept), began, times.workloads_end, times.verdict_by)
+
+
+def _role(pod: Pod, demand: Demand) -> Role:
+    passes_cordon = not demand.cordons or pod.tolerates(_CORDON)
+    if pod.owner and pod.tolerates(value=demand.cause) and passes_cordon:
+        return Role.RETURNER
+    return Role.CRITICAL if pod.critical else Role.WORKLOAD
+
+
+class _Times:
+    """Shares out the time between `began` and the deadline."""
+
+    def __init__(
+        self,
+        demand: Demand,
+        tiers: dict[tuple[int, ...], float],
+        policy: Policy,
+        began: float,
+        backlog: int,
+    ) -> None:
+        self._demand = demand
+        self._slots = dict.fromkeys(tiers, (NEVER, NEVER))
+        self.workloads_end = self.verdict_by = NEVER
+        self._out_of_time = False
+        if demand.deadline is None:
+            return
+        window = demand.deadline - began
+        if window < SHORTEST_WINDOW:
+            self._out_of_time = True
+            self.workloads_end, self.verdict_by = -NEVER, demand.deadline
+            return
+        # A late notice scales the margin and the agents' share down with the rest.
+        for_backlog = min(backlog * SECONDS_PER_EVICTION, LARGEST_BACKLOG_MARGIN)
+        margin = min(policy.margin + for_backlog, window / 4)
+        wanted = sum(tiers.values())
+        share = min(wanted, (window - margin) / 3, SUDDEN_AGENT_SHARE if demand.sudden else NEVER)
+        self.verdict_by = demand.deadline - min(2, max(margin / 2, 1))
+        self.workloads_end = start = min(demand.deadline - margin, self.verdict_by - 0.5) - share
+        for wave, seconds in _fair_shares(tiers, share).items():
+            self._slots[wave] = (start, start + seconds)
+            start += seconds
+
+    def entry(
+        self, pod: Pod, role: Role, wave: tuple[int, ...], budgets: tuple[Budget, ...]
+    ) -> Entry:
+        if self._out_of_time:
+            last_moment, latest, stop_by = -NEVER, -NEVER, -NEVER
+        elif role is Role.AGENT:
+            last_moment, stop_by = self._slots[wave]
+            latest = last_moment
+        else:
+            stop_by = self.workloads_end
+            counted = min(pod.grace, SUDDEN_GRACE) if self._demand.sudden else pod.grace
+            last_moment = stop_by - max(counted, 1)
+            latest = last_moment - (BUDGET_HEAD_START if budgets else 0)
+        return Entry(
+            pod,
+            role,
+            wave,
+            budgets,
+            latest=latest,
+            override_at=NEVER if pod.protects_budget else last_moment,
+            stop_by=stop_by,
+            ours=self._demand.evicts or role is Role.AGENT,
+            needs_fence=role is Role.AGENT and pod.tolerates(value=self._demand.cause),
+        )
+
+
+def _fair_shares(wants: dict[tuple[int, ...], float], total: float) -> dict[tuple[int, ...], float]:
+    """Each tier gets what it wants or an equal part of the rest, so none can starve another."""
+    shares = dict(wants)
+    for done, wave in enumerate(sorted(wants, key=wants.__getitem__)):
+        shares[wave] = min(wants[wave], total / (len(wants) - done))
+        total -= shares[wave]
+    return shares

@@ -1,0 +1,197 @@
+"""What we keep of a pod and of a disruption budget."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from handler.core.node import TAINT
+from handler.core.selector import Selector
+from handler.core.times import read_time
+
+SYSTEM_CRITICAL = 2_000_000_000
+_LONGEST_GRACE = 365 * 86400
+_OURS = "spot-handler/"
+
+
+@dataclass(frozen=True, slots=True)
+class Owner:
+    kind: str
+    name: str
+    uid: str
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    namespace: str
+    name: str
+    uid: str
+    version: int = 0
+    node: str = ""
+    created: float = 0
+    labels: Mapping[str, str] = field(default_factory=dict)
+    # Our own annotations, or labels of the same names, without their prefix.
+    wishes: Mapping[str, str] = field(default_factory=dict)
+    owner: Owner | None = None
+    mirror: bool = False
+    priority: int = 0
+    grace: int = 30
+    tolerations: tuple[Mapping[str, Any], ...] = ()
+    images: tuple[str, ...] = ()
+    # The names of its PersistentVolumeClaims.
+    claims: tuple[str, ...] = ()
+    # The CPU and memory requests of each container that runs to the end, as written.
+    requests: tuple[Mapping[str, str], ...] = ()
+    ready: bool = True
+    pending: bool = False
+    # Nothing of it runs any more, though a finalizer may keep the object.
+    ended: bool = False
+    # Once it is being deleted: when its grace period runs out, and how long that period is.
+    killed_at: float | None = None
+    granted: int | None = None
+
+    @classmethod
+    def from_object(cls, pod: Mapping[str, Any]) -> Self:
+        metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status") or {}
+        labels, annotations = metadata.get("labels") or {}, metadata.get("annotations") or {}
+        owner = next((o for o in metadata.get("ownerReferences", ()) if o.get("controller")), None)
+        sidecars = [c for c in spec.get("initContainers", ()) if c.get("restartPolicy") == "Always"]
+        containers = [*spec["containers"], *sidecars]
+        granted = metadata.get("deletionGracePeriodSeconds")
+        return cls(
+            namespace=metadata["namespace"],
+            name=metadata["name"],
+            uid=metadata["uid"],
+            version=int(metadata["resourceVersion"]),
+            node=spec.get("nodeName", ""),
+            created=read_time(metadata["creationTimestamp"]),
+            labels=labels,
+            wishes={
+                key.removeprefix(_OURS): value[:64].strip().strip("\"'").lower()
+                for key, value in (*labels.items(), *annotations.items())
+                if key.startswith(_OURS)
+            },
+            owner=Owner(owner["kind"], owner["name"], owner["uid"]) if owner else None,
+            mirror="kubernetes.io/config.mirror" in annotations,
+            priority=spec.get("priority") or 0,
+            grace=min(max(spec.get("terminationGracePeriodSeconds", 30), 0), _LONGEST_GRACE),
+            tolerations=tuple(spec.get("tolerations") or ()),
+            images=tuple(container.get("image", "") for container in spec["containers"]),
+            claims=tuple(_claims(metadata["name"], spec.get("volumes") or ())),
+            requests=tuple(
+                requests for c in containers if (requests := c.get("resources", {}).get("requests"))
+            ),
+            ready=any(
+                condition["type"] == "Ready" and condition["status"] == "True"
+                for condition in status.get("conditions") or ()
+            ),
+            pending=status.get("phase") == "Pending",
+            # The kubelet confirms an end by deleting the pod with no grace.
+            ended=granted == 0 or _finished(status),
+            killed_at=_killed_at(metadata.get("deletionTimestamp")),
+            granted=granted,
+        )
+
+    @property
+    def path(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def of_daemon_set(self) -> bool:
+        # OpenKruise's kind has the same name; Datadog's has its own.
+        return self.owner is not None and self.owner.kind in {
+            "DaemonSet",
+            "ExtendedDaemonSetReplicaSet",
+        }
+
+    @property
+    def critical(self) -> bool:
+        return self.priority >= SYSTEM_CRITICAL
+
+    @property
+    def protects_budget(self) -> bool:
+        return self.wishes.get("override-budget") in {"never", "false", "no"}
+
+    def tolerates(self, key: str = TAINT, value: str = "") -> bool:
+        """Whether it may be scheduled despite this NoSchedule taint."""
+        return any(
+            toleration.get("effect", "") in {"", "NoSchedule"}
+            and toleration.get("key", "") in {"", key}
+            and (toleration.get("operator") == "Exists" or toleration.get("value", "") == value)
+            for toleration in self.tolerations
+        )
+
+
+def _finished(status: Mapping[str, Any]) -> bool:
+    # A native sidecar can outlive the containers that decide the phase.
+    return status.get("phase") in {"Succeeded", "Failed"} and not any(
+        "running" in (container.get("state") or {})
+        for container in status.get("initContainerStatuses") or ()
+    )
+
+
+def _killed_at(timestamp: str | None) -> float | None:
+    try:
+        return None if timestamp is None else read_time(timestamp)
+    except ValueError:
+        # A tenant can ask for a grace period of millennia.
+        return float("inf")
+
+
+def _claims(pod: str, volumes: Any) -> list[str]:
+    return [
+        f"{pod}-{v['name']}" if "ephemeral" in v else v["persistentVolumeClaim"]["claimName"]
+        for v in volumes
+        if "ephemeral" in v or "persistentVolumeClaim" in v
+    ]
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    namespace: str
+    name: str
+    version: int = 0
+    # None selects no pod.
+    selector: Selector | None = None
+    room: int = 0
+    healthy: int = 0
+    desired: int = 0
+    expected: int = 0
+    spares_unready: bool = True
+    # False until the disruption controller has seen the latest spec.
+    current: bool = True
+
+    @classmethod
+    def from_object(cls, budget: Mapping[str, Any]) -> Self:
+        metadata, spec, status = budget["metadata"], budget["spec"], budget.get("status") or {}
+        selector = spec.get("selector")
+        return cls(
+            namespace=metadata["namespace"],
+            name=metadata["name"],
+            version=int(metadata["resourceVersion"]),
+            selector=None if selector is None else Selector.from_object(selector),
+            room=status.get("disruptionsAllowed", 0),
+            healthy=status.get("currentHealthy", 0),
+            desired=status.get("desiredHealthy", 0),
+            expected=status.get("expectedPods", 0),
+            spares_unready=spec.get("unhealthyPodEvictionPolicy") != "AlwaysAllow",
+            current=status.get("observedGeneration", 0) >= metadata.get("generation", 0),
+        )
+
+    @property
+    def path(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    def selects(self, pod: Pod) -> bool:
+        return (
+            pod.namespace == self.namespace
+            and self.selector is not None
+            and self.selector.matches(pod.labels)
+        )
+
+    def allows(self, pod: Pod) -> bool:
+        """What the eviction API would say of this budget as it stands."""
+        if pod.pending or (
+            not pod.ready and (not self.spares_unready or self.healthy >= self.desired > 0)
+        ):
+            return True
+        return self.current and self.room > 0

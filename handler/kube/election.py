@@ -1,0 +1,163 @@
+"""Chooses the replica that leads terminations, through a Lease.
+
+Only monotonic time is compared: the Lease has run out when we have seen it unchanged for its
+duration. A leader gives up earlier than that, counted from when it sent its last good renewal.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Coroutine
+from datetime import UTC, datetime
+from typing import Any
+
+import structlog
+
+from handler.kube.client import Json, KubeClient, KubeError, Lane
+from handler.telemetry import metrics
+
+log = structlog.get_logger()
+
+LEASE = "spot-handler"
+PAUSED = "spot-handler/paused"
+# Set by a leader whose own node is going. A replica that is safe then takes over at once.
+LEAVING = "spot-handler/leader-leaving"
+DURATION = 7
+_TRUSTED_FOR = 6.0
+_PERIOD = 1.0
+
+
+class Election:
+    def __init__(
+        self, kube: KubeClient, namespace: str, identity: str, doomed: Callable[[], bool]
+    ) -> None:
+        self._kube = kube
+        self._leases = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
+        self._identity = identity
+        self._doomed = doomed
+        self._lease: Json | None = None
+        self._changed_at = self._leads_until = -float("inf")
+        self._renewal: object = None
+        self.problem: KubeError | None = KubeError("not read yet")
+
+    @property
+    def leading(self) -> bool:
+        return time.monotonic() < self._leads_until
+
+    @property
+    def responsible(self) -> bool:
+        """Whether we lead or, as far as we can see, no one does."""
+        return self._holder() in {"", self._identity} or self._time_left() <= 0
+
+    @property
+    def paused(self) -> bool:
+        return self._flag(PAUSED)
+
+    async def run(self, lead: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Runs `lead` for as long as we lead, each time that we do."""
+        metrics.LEADER.set_function(lambda: self.leading)
+        try:
+            while True:
+                await self._attempt()
+                if self.leading:
+                    await self._term(lead)
+                else:
+                    left = self._time_left()
+                    await asyncio.sleep(left if 0 < left < _PERIOD else _PERIOD)
+        finally:
+            await self._resign()
+
+    async def _term(self, lead: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        log.info("leading", identity=self._identity)
+        async with asyncio.TaskGroup() as tasks:
+            work = tasks.create_task(lead(), name="leader")
+            while self.leading:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(self._leads_until - time.monotonic()):
+                        await asyncio.sleep(_PERIOD / 4 if self.problem else _PERIOD)
+                        await self._attempt()
+            work.cancel()
+        log.warning("no longer leading", identity=self._identity)
+
+    async def _attempt(self) -> None:
+        try:
+            if not self.leading or self.problem:
+                await self._read()
+            try:
+                await self._claim()
+            except KubeError as error:
+                if error.status not in {404, 409}:
+                    raise
+                # Another replica, or a person's annotation, came first.
+                await self._read()
+                await self._claim()
+        except KubeError as error:
+            if error.kind and str(error) != str(self.problem):
+                log.warning("cannot reach the Lease", error=str(error))
+            self.problem = error
+        else:
+            self.problem = None
+
+    async def _read(self) -> None:
+        try:
+            self._observe(await self._call("GET", f"{self._leases}/{LEASE}"))
+        except KubeError as error:
+            if error.status != 404:
+                raise
+            self._lease = None
+
+    async def _claim(self) -> None:
+        if not self.responsible and not (self._flag(LEAVING) and not self._doomed()):
+            self._leads_until = 0
+            return
+        sent = time.monotonic()
+        await self._write(self._identity)
+        self._leads_until = sent + _TRUSTED_FOR
+
+    async def _resign(self) -> None:
+        self._leads_until = 0
+        with contextlib.suppress(KubeError, TimeoutError):
+            async with asyncio.timeout(1.5):
+                # Read again: a renewal that was cancelled in flight may have landed.
+                await self._read()
+                if self._holder() == self._identity:
+                    await self._write("")
+
+    async def _write(self, holder: str) -> None:
+        old = self._lease or {"metadata": {"name": LEASE}, "spec": {}}
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        spec = old["spec"] | {
+            "holderIdentity": holder,
+            "leaseDurationSeconds": DURATION,
+            "renewTime": now,
+        }
+        if holder and holder != self._holder():
+            spec |= {"acquireTime": now, "leaseTransitions": spec.get("leaseTransitions", -1) + 1}
+        annotations = dict(old["metadata"].get("annotations") or {})
+        annotations.pop(LEAVING, None)
+        if holder and self._doomed():
+            annotations[LEAVING] = "true"
+        body = {"metadata": old["metadata"] | {"annotations": annotations}, "spec": spec}
+        if self._lease:
+            self._observe(await self._call("PUT", f"{self._leases}/{LEASE}", body))
+        else:
+            self._observe(await self._call("POST", self._leases, body))
+
+    async def _call(self, method: str, path: str, body: Json | None = None) -> Json:
+        return await self._kube.request(method, path, body=body, lane=Lane.LEASE, timeout=3)
+
+    def _observe(self, lease: Json) -> None:
+        self._lease = lease
+        renewal = self._holder(), lease["spec"].get("renewTime")
+        if renewal != self._renewal:
+            self._renewal, self._changed_at = renewal, time.monotonic()
+
+    def _holder(self) -> str:
+        return str(self._lease["spec"].get("holderIdentity") or "") if self._lease else ""
+
+    def _time_left(self) -> float:
+        return self._changed_at + DURATION - time.monotonic()
+
+    def _flag(self, annotation: str) -> bool:
+        annotations = (self._lease or {}).get("metadata", {}).get("annotations") or {}
+        return annotations.get(annotation, "").strip().lower() in {"true", "yes", "on", "1"}

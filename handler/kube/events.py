@@ -1,0 +1,116 @@
+"""Kubernetes Events. They queue here and go out when they would hold nothing else up."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import structlog
+
+from handler.core.backoff import Backoff
+from handler.core.node import Node
+from handler.core.pod import Pod
+from handler.core.times import write_time
+from handler.kube.client import Json, KubeClient, KubeError, Lane
+from handler.telemetry.clock import Clock
+
+log = structlog.get_logger()
+
+_MOST_WAITING = 20_000
+_LONGEST_DEFERRAL = 60.0
+_LONGEST_MESSAGE = 1000
+_SENDERS = 2
+_ATTEMPTS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class _Event:
+    kind: str
+    namespace: str
+    name: str
+    uid: str
+    reason: str
+    message: str
+    warning: bool
+    at: float
+
+
+class Events:
+    def __init__(self, kube: KubeClient, clock: Clock, busy: Callable[[], bool]) -> None:
+        self._kube = kube
+        self._clock = clock
+        self._busy = busy
+        # Those of nodes go first. When either is full, its oldest is dropped.
+        self._of_nodes: deque[_Event] = deque(maxlen=_MOST_WAITING)
+        self._of_pods: deque[_Event] = deque(maxlen=_MOST_WAITING)
+        self._more = asyncio.Event()
+        self._complained = -_LONGEST_DEFERRAL
+
+    def emit(self, about: Node | Pod, reason: str, message: str, *, warning: bool = False) -> None:
+        kind, namespace = ("Pod", about.namespace) if isinstance(about, Pod) else ("Node", "")
+        now = self._clock.now()
+        event = _Event(kind, namespace, about.name, about.uid, reason, message, warning, now)
+        (self._of_pods if namespace else self._of_nodes).append(event)
+        self._more.set()
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for _ in range(_SENDERS):
+                    tasks.create_task(self._send_for_ever(), name="events")
+        finally:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(0.5):
+                    while waiting := self._of_nodes or self._of_pods:
+                        await self._send(waiting.popleft())
+
+    async def _send_for_ever(self) -> None:
+        while await self._more.wait():
+            waiting = self._of_nodes or self._of_pods
+            if not waiting:
+                self._more.clear()
+            elif self._busy() and self._clock.now() - waiting[0].at < _LONGEST_DEFERRAL:
+                await asyncio.sleep(0.1)
+            else:
+                await self._send(waiting.popleft())
+
+    async def _send(self, event: _Event) -> None:
+        path = f"/api/v1/namespaces/{event.namespace or 'default'}/events"
+        body, backoff = _body(event), Backoff(0.5, 4)
+        for _ in range(_ATTEMPTS):
+            try:
+                await self._kube.request("POST", path, body=body, lane=Lane.EVENT, timeout=5)
+            except KubeError as error:
+                if error.kind and time.monotonic() - self._complained > _LONGEST_DEFERRAL:
+                    self._complained = time.monotonic()
+                    log.warning("cannot write an Event", error=str(error))
+                if error.kind in {None, "denied"}:
+                    return
+                await asyncio.sleep(backoff.failed(error.retry_after))
+            else:
+                return
+
+
+def _body(event: _Event) -> Json:
+    at = write_time(int(event.at))
+    return {
+        "metadata": {"name": f"{event.name[:200].rstrip('.-')}.{secrets.token_hex(8)}"},
+        "involvedObject": {
+            "apiVersion": "v1",
+            "kind": event.kind,
+            "namespace": event.namespace,
+            "name": event.name,
+            "uid": event.uid,
+        },
+        "reason": event.reason,
+        "message": event.message[:_LONGEST_MESSAGE],
+        "type": "Warning" if event.warning else "Normal",
+        "source": {"component": "spot-handler"},
+        "reportingComponent": "spot-handler",
+        "firstTimestamp": at,
+        "lastTimestamp": at,
+        "count": 1,
+    }

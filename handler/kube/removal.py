@@ -1,0 +1,30 @@
+"""The two ways to tell a pod to stop. Both name its UID, so a namesake is never hit."""
+
+from handler.core.pod import Pod
+from handler.kube.client import Json, KubeClient, Lane
+
+
+def pod_path(namespace: str, name: str) -> str:
+    return f"/api/v1/namespaces/{namespace}/pods/{name}"
+
+
+async def evict(kube: KubeClient, pod: Pod, grace: int | None, timeout: float = 15) -> None:
+    body = {
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": pod.name, "namespace": pod.namespace},
+        "deleteOptions": _options(pod, grace),
+    }
+    path = f"{pod_path(pod.namespace, pod.name)}/eviction"
+    await kube.request("POST", path, body=body, lane=Lane.EVICTION, timeout=timeout)
+
+
+async def delete(kube: KubeClient, pod: Pod, grace: int | None) -> None:
+    """Gracefully, but past any budget."""
+    path = pod_path(pod.namespace, pod.name)
+    await kube.request("DELETE", path, body=_options(pod, grace), lane=Lane.EVICTION, timeout=5)
+
+
+def _options(pod: Pod, grace: int | None) -> Json:
+    options: Json = {"preconditions": {"uid": pod.uid}}
+    return options if grace is None else options | {"gracePeriodSeconds": grace}

@@ -1,0 +1,5 @@
+from handler.settings.kinds import SettingsGroup
+
+
+class TrafficSettings(SettingsGroup):
+    """Successors, load balancers, volumes and capacity."""

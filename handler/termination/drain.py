@@ -1,0 +1,235 @@
+"""Runs the plan for one node, until a verdict can be given."""
+
+import asyncio
+import contextlib
+import math
+import random
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+
+import structlog
+
+from handler.core.demand import Demand, demand_of
+from handler.core.node import Node
+from handler.core.notice import SPOT_LEAD
+from handler.core.plan import Entry, Plan, make_plan
+from handler.core.pod import Budget
+from handler.core.progress import Holds, Moves, Progress, Setback, state_of
+from handler.core.record import Mark
+from handler.core.verdict import Finding
+from handler.kube.client import KubeError
+from handler.kube.pods import NodePods
+from handler.termination.conclusion import Ending, conclude, save_findings
+from handler.termination.evictor import Result
+from handler.termination.steps import Step
+from handler.termination.workshop import Workshop
+
+log = structlog.get_logger()
+
+# A refused eviction is retried when its budget changes. This is for whatever else may change.
+_RETRY_REFUSED = 15.0
+_RETRY_OTHERS = 5.0
+# The backlog moves the plan without waking it.
+_REPLAN = 2.0
+_WAIT_FOR_BUDGETS = 1.0
+
+
+class Drain:
+    def __init__(self, shop: Workshop, node: Node, demand: Demand) -> None:
+        self._shop = shop
+        self.node, self.demand = node, demand
+        self._began = now = shop.clock.now()
+        self.plan = Plan((), (), now)
+        verdict = node.record.verdict
+        repeats = verdict is not None and now - verdict.at < SPOT_LEAD
+        self.progress = Progress(shop.policy, node.record.started or now, repeats)
+        self._wake = asyncio.Event()
+        self._entries: dict[str, Entry] = {}
+        self._evictions: dict[str, asyncio.Task[None]] = {}
+        self._steps: list[Step] = []
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._backlog = 0
+        self._acted = False
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def signalled(self, uid: str) -> bool:
+        return uid in self.progress.signalled
+
+    def note(self, finding: Finding, names: Iterable[str]) -> None:
+        self.progress.findings[finding].update(names)
+
+    @property
+    def paused(self) -> bool:
+        return self._shop.paused()
+
+    async def run(self) -> None:
+        shop = self._shop
+        ending = self._look()
+        if ending is None:
+            if self.node.record.verdict is None:
+                for observer in shop.observers:
+                    observer.started(self.node, self.demand)
+            with shop.budgets.listening(self._budget_changed):
+                await shop.storm.settle((self.demand.deadline or math.inf) - shop.clock.now())
+                async with shop.pods.follow(self.node.name, self.wake) as pods:
+                    ending = await self._work(pods)
+        if ending is not Ending.CANCELLED:
+            answers = self.node.ready and ending is not Ending.NODE_DELETED
+            self.progress.close(self.plan, kubelet_answers=answers)
+            for step in self._steps:
+                step.close()
+        await conclude(shop, self, ending, self._seconds, acted=self._acted)
+
+    def _look(self) -> Ending | None:
+        """Reads the Node again. Gives the ending if that alone ends the drain."""
+        node = self._shop.nodes.latest(self.node)
+        if node is None:
+            return Ending.NODE_DELETED
+        now = self._shop.clock.now()
+        self.node, demand = node, demand_of(node, node.record, self._shop.policy, now)
+        if demand is None or not demand.stops_agents or node.record.started is None:
+            return Ending.CANCELLED
+        if demand.deadline != self.demand.deadline:
+            self._began = now
+        self.demand = demand
+        return None
+
+    async def _work(self, pods: NodePods) -> Ending:
+        clock = self._shop.clock
+        patience = clock.now() + _WAIT_FOR_BUDGETS
+        while not pods.listed or (not self._shop.budgets.listed and clock.now() < patience):
+            if ending := self._look():
+                return ending
+            await clock.wait(self._wake, patience if pods.listed else None)
+        async with asyncio.TaskGroup() as tasks:
+            self._replan(pods)
+            self._steps = [make(self) for make in self._shop.steps]
+            beside = [tasks.create_task(step.run(), name="step") for step in self._steps]
+            try:
+                return await self._follow_plan(pods, tasks)
+            finally:
+                self._count_backlog(0)
+                for task in (*beside, *self._evictions.values()):
+                    task.cancel()
+
+    async def _follow_plan(self, pods: NodePods, tasks: asyncio.TaskGroup) -> Ending:
+        clock = self._shop.clock
+        while True:
+            ending = self._look()
+            now = self._replan(pods)
+            if ending:
+                return ending
+            moves = self._decide(now)
+            if moves.done:
+                return Ending.DONE
+            for entry, override in moves.evictions:
+                uid = entry.pod.uid
+                if waiting := self._evictions.get(uid):
+                    waiting.cancel()
+                self.progress.in_flight[uid] = override
+                self._evictions[uid] = tasks.create_task(self._remove(uid, override=override))
+            soon = now + _REPLAN if self._backlog else math.inf
+            await clock.wait(self._wake, min(moves.wake_at, soon))
+            self._seconds[moves.step] += clock.now() - now
+
+    def _replan(self, pods: NodePods) -> float:
+        shop, progress, now = self._shop, self.progress, self._shop.clock.now()
+        self.plan = make_plan(
+            self.demand,
+            (pod for pod in pods.by_uid.values() if pod.path != shop.own_pod),
+            lambda pod: () if pod.ended or self.signalled(pod.uid) else shop.budgets.of(pod),
+            shop.policy,
+            self._began,
+            shop.storm.backlog,
+        )
+        self._entries = {entry.pod.uid: entry for entry in self.plan.entries}
+        progress.review(self.plan, self.demand, node_ready=self.node.ready, now=now)
+        self._count_backlog(sum(not self.signalled(e.pod.uid) for e in progress.live(self.plan)))
+        return now
+
+    def _decide(self, now: float) -> Moves:
+        holds = Holds()
+        for step in self._steps:
+            holds |= step.holds()
+        return self.progress.moves(self.plan, self.demand, holds, now, paused=self.paused)
+
+    def _count_backlog(self, pods: int) -> None:
+        self._shop.storm.backlog += pods - self._backlog
+        self._backlog = pods
+
+    def _budget_changed(self, budget: Budget | None) -> None:
+        if budget is None or any(
+            (entry := self._entries.get(uid)) and budget.selects(entry.pod)
+            for uid in self.progress.setbacks
+        ):
+            self.wake()
+
+    async def _remove(self, uid: str, *, override: bool) -> None:
+        entry = self._entries[uid]
+        if entry.needs_fence:
+            await self._fence(entry)
+        result = await self._shop.evictor.remove(
+            lambda: self._entries.get(uid, entry),
+            self.demand.deadline or math.inf,
+            override=override,
+        )
+        del self.progress.in_flight[uid], self._evictions[uid]
+        if result.ending in {"evicted", "overridden"}:
+            self._acted = True
+            self.progress.signal(entry, self._shop.clock.now(), self.demand.deadline)
+            for observer in self._shop.observers:
+                observer.signalled(self.node, self.demand, entry, result)
+        else:
+            self._set_back(entry, result, override=override)
+        if result.ending == "overridden":
+            self.note(Finding.OVERRIDDEN, [entry.pod.path])
+            self.note(Finding.BUDGETS, (budget.path for budget in result.budgets))
+        self.wake()
+        if result.ending == "overridden":
+            await save_findings(self._shop, self)
+
+    def _set_back(self, entry: Entry, result: Result, *, override: bool) -> None:
+        now, pod, refused = self._shop.clock.now(), entry.pod, result.ending == "refused"
+        last = self.progress.setbacks.get(pod.uid)
+        attempts = last.attempts + 1 if last else 1
+        by_budget = refused and result.error is not None and result.error.by_budget
+        if by_budget:
+            self.note(Finding.BUDGETS, (budget.path for budget in result.budgets))
+        if by_budget and result.budgets:
+            wait = _RETRY_REFUSED
+        else:
+            wait = min(0.25 * 2 ** min(attempts, 8), 1 if override else _RETRY_OTHERS)
+        self.progress.setbacks[pod.uid] = Setback(
+            since=last.since if last else now,
+            retry_at=now + wait * random.uniform(0.7, 1),
+            state=state_of(pod, result.budgets),
+            refused=refused,
+            overriding=override,
+            attempts=attempts,
+        )
+        if result.error and result.ending != "gone" and not (last and last.refused == refused):
+            (log.info if by_budget else log.warning)(
+                "eviction refused" if refused else "eviction failed",
+                node=self.node.name,
+                pod=pod.path,
+                budgets=[budget.path for budget in result.budgets],
+                error=str(result.error),
+            )
+
+    async def _fence(self, agent: Entry) -> None:
+        if agent.pod.critical:
+            log.warning(
+                "a system-critical agent is fenced: its successor stays Pending until the Node "
+                "goes, which fails kOps' validation",
+                node=self.node.name,
+                pod=agent.pod.path,
+            )
+        # Unfenced, the agent comes back, and the verdict says so. That beats not stopping it.
+        with contextlib.suppress(KubeError, TimeoutError):
+            async with asyncio.timeout(3):
+                await self._shop.nodes.update(
+                    self.node, lambda record: replace(record, marks=record.marks | {Mark.FENCE})
+                )

@@ -1,0 +1,163 @@
+"""Tells of a termination in the log, in Events and in metrics."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import structlog
+
+from handler.core.demand import Demand
+from handler.core.node import Node
+from handler.core.plan import Entry, Role
+from handler.core.times import write_time
+from handler.core.verdict import Finding, Findings, Outcome, in_words
+from handler.kube.events import Events
+from handler.telemetry import metrics
+from handler.termination.evictor import Result
+
+log = structlog.get_logger()
+
+_AGENT_RESULTS = {
+    Finding.AGENTS_KEPT: "kept",
+    Finding.AGENTS_RETURNED: "returned",
+    Finding.AGENTS_NOT_STOPPED: "not_stopped",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    node: Node
+    demand: Demand
+    outcome: Outcome
+    at: float
+    # The whole termination's, shortened.
+    findings: Findings
+    # Of this run alone, and complete.
+    fresh: Mapping[Finding, set[str]]
+    # The pods that this run saw end after being told to.
+    workloads: Sequence[str]
+    agents: Sequence[str]
+    steps: Mapping[str, float]
+    node_deleted: bool = False
+
+    @property
+    def summary(self) -> str:
+        deleted = "; the Node was deleted during the drain" if self.node_deleted else ""
+        return in_words(self.outcome, self.findings) + deleted
+
+
+class Observer(Protocol):
+    """Hears of each termination. Its methods return at once and raise nothing."""
+
+    def started(self, node: Node, demand: Demand) -> None: ...
+
+    def signalled(self, node: Node, demand: Demand, entry: Entry, result: Result) -> None: ...
+
+    def concluded(self, report: Report) -> None: ...
+
+    def undone(self, node: Node) -> None:
+        """Our marks have gone from this Node, which is as it was with them."""
+
+
+def because(demand: Demand) -> str:
+    deadline = f", deadline {write_time(int(demand.deadline))}" if demand.deadline else ""
+    return f"cause {demand.cause}{deadline}"
+
+
+class Reporter:
+    def __init__(self, events: Events) -> None:
+        self._events = events
+        self._namespaces = metrics.BoundedLabels(300)
+
+    def started(self, node: Node, demand: Demand) -> None:
+        log.info("draining", **_naming(node, demand))
+        self._events.emit(node, "TerminationStarted", f"Draining the node: {because(demand)}")
+
+    def signalled(self, node: Node, demand: Demand, entry: Entry, result: Result) -> None:
+        overridden = result.ending == "overridden"
+        message = f"Node {node.name} is going: {because(demand)}"
+        if result.grace is not None:
+            message += f"; grace period shortened from {entry.pod.grace} s to {result.grace} s"
+        if overridden:
+            message += f"; deleted, since its eviction was still refused: {result.error}"
+            log.warning(
+                "budget overridden",
+                node=node.name,
+                pod=entry.pod.path,
+                budgets=[budget.path for budget in result.budgets],
+            )
+        else:
+            log.debug("evicted", node=node.name, pod=entry.pod.path, grace=result.grace)
+        reason = "AgentStopped" if entry.role is Role.AGENT else "NodeTerminating"
+        self._events.emit(
+            entry.pod, "BudgetOverridden" if overridden else reason, message, warning=overridden
+        )
+
+    def concluded(self, report: Report) -> None:
+        node, demand, outcome = report.node, report.demand, report.outcome
+        good = outcome in {Outcome.CLEAN, Outcome.CANCELLED}
+        took = max(0, report.at - (node.record.started or report.at))
+        spare = None if demand.deadline is None else round(demand.deadline - report.at, 1)
+        (log.info if good else log.warning)(
+            "verdict",
+            **_naming(node, demand),
+            outcome=outcome.value,
+            summary=report.summary,
+            seconds=round(took, 1),
+            seconds_to_spare=spare,
+            workloads_stopped=len(report.workloads),
+            agents_stopped=list(report.agents),
+            notices=[notice.slot for notice in demand.notices],
+            instance_type=node.instance_type,
+            zone=node.zone,
+            **{kind.value: list(names) for kind, names in report.findings.items()},
+        )
+        reason = "TerminationCancelled" if outcome is Outcome.CANCELLED else "TerminationVerdict"
+        self._events.emit(node, reason, f"{report.summary} ({because(demand)})", warning=not good)
+        metrics.TERMINATIONS.labels(demand.cause, outcome).inc()
+        note_verdict(outcome, report.findings, report.at)
+        for step, seconds in {**report.steps, "total": took}.items():
+            metrics.STEP_DURATION.labels(step).observe(seconds)
+        if spare is not None and outcome is not Outcome.CANCELLED:
+            metrics.TIME_TO_SPARE.observe(max(0, spare))
+        self._count_pods(report)
+
+    def undone(self, node: Node) -> None:
+        log.info("marks removed", node=node.name, instance=node.instance)
+        self._events.emit(node, "TerminationUndone", "No notice is due any more: marks removed")
+
+    def _count_pods(self, report: Report) -> None:
+        agents = {*report.agents, *report.fresh.get(Finding.AGENTS_NOT_STOPPED, ())}
+        counted = set(agents)
+        # Each pod counts once, under its worst ending.
+        for ending in ("unwarned", "unconfirmed", "still_running", "overridden", "grace_cut"):
+            for path in report.fresh.get(Finding(ending), set()) - counted:
+                counted.add(path)
+                metrics.PODS.labels(ending).inc()
+                metrics.BAD_PODS.labels(ending, *self._namespaces(path.partition("/")[0])).inc()
+        metrics.PODS.labels("clean").inc(sum(path not in counted for path in report.workloads))
+        metrics.AGENTS.labels("stopped").inc(len(report.agents))
+        for finding, result in _AGENT_RESULTS.items():
+            metrics.AGENTS.labels(result).inc(len(report.fresh.get(finding, ())))
+
+
+_latest: dict[tuple[str, str], float] = {}
+
+
+def note_verdict(outcome: Outcome, findings: Findings, at: float) -> None:
+    """Moves the gauges of the latest verdicts forward."""
+    for kind in (outcome, *findings):
+        gauge = metrics.LAST_VERDICT if isinstance(kind, Outcome) else metrics.LAST_FINDING
+        # The two enumerations share a value.
+        key = type(kind).__name__, kind.value
+        _latest[key] = max(at, _latest.get(key, 0))
+        gauge.labels(kind).set(_latest[key])
+
+
+def _naming(node: Node, demand: Demand) -> dict[str, str | None]:
+    return {
+        "node": node.name,
+        "instance": node.instance,
+        "cause": demand.cause.value,
+        "deadline": None if demand.deadline is None else write_time(demand.deadline),
+    }
