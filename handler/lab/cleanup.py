@@ -6,7 +6,7 @@ from handler.kube.client import KubeError
 from handler.lab.api import ALL_NAMESPACES, Api
 from handler.lab.waiting import eventually, together
 
-# Owners come before what they own.
+# Owners come before what they own, and nodes before pods, so that no straggler is bound.
 SWEPT = (
     "Deployment",
     "DaemonSet",
@@ -14,6 +14,7 @@ SWEPT = (
     "Job",
     "ReplicaSet",
     "PodDisruptionBudget",
+    "Node",
     "Pod",
 )
 
@@ -24,7 +25,6 @@ async def empty(api: Api) -> None:
         return not any([await _sweep(api, kind) for kind in SWEPT])
 
     await eventually(swept_clean, "every workload to be deleted")
-    await _sweep(api, "Node")
     await _sweep(api, "Event")
     await together(api.delete("Lease"), api.delete("Service"))
     for kind, name in sorted(api.cluster_wide):

@@ -32,11 +32,13 @@ class Cluster:
     autoscaling: AutoScaling
     kubelets: Kubelets
 
-    def __init__(self, lab: Lab, chart_directory: Path | None, stack: AsyncExitStack) -> None:
+    def __init__(
+        self, lab: Lab, chart_directory: Path | None, namespace: str, stack: AsyncExitStack
+    ) -> None:
         self.lab = lab
         self.cloud = lab.cloud
         self.control_plane = lab.control_plane
-        self.namespace = f"lab-{uuid.uuid4().hex[:8]}"
+        self.namespace = namespace
         self.api = Api(lab.kube, self.namespace)
         self.daemons: list[Daemon] = []
         self._chart = chart_directory
@@ -47,10 +49,12 @@ class Cluster:
 
     @classmethod
     @asynccontextmanager
-    async def start(cls, lab: Lab, chart_directory: Path | None) -> AsyncIterator["Cluster"]:
+    async def start(
+        cls, lab: Lab, chart_directory: Path | None, namespace: str = ""
+    ) -> AsyncIterator["Cluster"]:
         """Daemons get the chart's rights; with no chart, as in a wheel, the administrator's."""
         async with AsyncExitStack() as stack:
-            cluster = cls(lab, chart_directory, stack)
+            cluster = cls(lab, chart_directory, namespace or f"lab-{uuid.uuid4().hex[:8]}", stack)
             await cluster.add_namespace(cluster.namespace)
             cluster.autoscaling = await stack.enter_async_context(AutoScaling.start())
             cluster.kubelets = await stack.enter_async_context(Kubelets.start(cluster.api))

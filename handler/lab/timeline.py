@@ -1,0 +1,122 @@
+"""Tells what happens in a cluster a line at a time, so that a pipe reads like a terminal."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from datetime import datetime
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from handler.kube.watch import Watch
+from handler.lab.cluster import Cluster
+from handler.lab.kubelets import PodLife
+from handler.lab.objects import Object
+
+# Sources are read at different moments. Holding lines back this long keeps them in order.
+SETTLE_SECONDS = 0.25
+STYLES = {"AWS": "yellow", "node": "cyan", "pod": "blue", "agent": "magenta", "verdict": "green"}
+ENDINGS = {
+    "exited": "has exited",
+    "finished": "has finished",
+    "killed": "is killed at the end of its grace period",
+    "power cut": "ran until the power went",
+}
+
+
+@dataclass(frozen=True, order=True)
+class Moment:
+    at: float
+    source: str
+    words: str
+
+
+class Timeline:
+    def __init__(self, cluster: Cluster, console: Console) -> None:
+        self._cluster = cluster
+        self._console = console
+        self._zero = time.time()
+        self._noted: list[Moment] = []
+        self._told: set[Moment] = set()
+        self._marked: set[str] = set()
+
+    @classmethod
+    @asynccontextmanager
+    async def follow(cls, cluster: Cluster, console: Console) -> AsyncIterator["Timeline"]:
+        timeline = cls(cluster, console)
+        nodes = Watch(
+            cluster.api.kube, cluster.api.path("Node"), timeline._nodes_listed, timeline._node_seen
+        )
+        tasks = [asyncio.create_task(nodes.run()), asyncio.create_task(timeline._keep_telling())]
+        try:
+            await asyncio.wait_for(nodes.synced.wait(), 30)
+            timeline._zero = time.time()
+            yield timeline
+            timeline._tell(until=time.time())
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        for task in tasks:
+            if not task.cancelled():
+                task.result()
+
+    def note(self, source: str, words: str) -> None:
+        self._noted.append(Moment(time.time(), source, words))
+
+    async def _keep_telling(self) -> None:
+        while True:
+            await asyncio.sleep(0.05)
+            self._tell(until=time.time() - SETTLE_SECONDS)
+
+    def _tell(self, until: float) -> None:
+        for moment in sorted(set(self._moments()) - self._told):
+            if self._zero <= moment.at <= until:
+                self._told.add(moment)
+                line = Table.grid(padding=(0, 1))
+                line.add_column(width=7, justify="right", style="dim")
+                line.add_column(width=8, style=STYLES[moment.source])
+                line.add_column(style="bold" if moment.source == "verdict" else "")
+                line.add_row(f"{moment.at - self._zero:.1f} s", moment.source, Text(moment.words))
+                self._console.print(line)
+
+    def _moments(self) -> Iterator[Moment]:
+        yield from self._noted
+        for life in self._cluster.pods():
+            yield from _of_pod(life)
+        for action in self._cluster.autoscaling.actions:
+            for at in action.heartbeats:
+                yield Moment(at, "AWS", "the hook gets a heartbeat")
+            if action.ended:
+                yield Moment(action.ended, "AWS", f"the hook is {action.how} with {action.result}")
+        for line in self._cluster.logged("verdict"):
+            at = datetime.fromisoformat(line["timestamp"]).timestamp()
+            yield Moment(at, "verdict", f"{line['node']}: {line['summary']}")
+
+    async def _nodes_listed(self, nodes: AsyncIterator[Object]) -> None:
+        async for node in nodes:
+            self._node_seen("ADDED", node)
+
+    def _node_seen(self, _change: str, node: Object) -> None:
+        name, spec = node["metadata"]["name"], node["spec"]
+        if spec.get("unschedulable") and name not in self._marked:
+            self._marked.add(name)
+            taints = ", ".join(f"{t['key']}={t.get('value', '')}" for t in spec.get("taints", []))
+            self.note("node", f"{name} is cordoned and tainted {taints}")
+
+
+def _of_pod(life: PodLife) -> Iterator[Moment]:
+    owners = life.pod["metadata"].get("ownerReferences", [])
+    source = "agent" if any(owner["kind"] == "DaemonSet" for owner in owners) else "pod"
+    steps = (
+        (life.bound, f"starts on {life.node}"),
+        (life.ready, "is ready"),
+        (life.signalled, f"is told to stop, with {life.grace} s of grace"),
+        (life.ended, ENDINGS.get(life.how or "")),
+    )
+    for at, words in steps:
+        if at:
+            yield Moment(at, source, f"{life.name} {words}")
