@@ -1,5 +1,50 @@
-from handler.settings.kinds import SettingsGroup
+"""The settings for successors, load balancers, volumes and capacity."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from handler.settings.kinds import AnyCase, Duration, Names, SettingsGroup, variable
+
+_BALANCER_TYPES = ("target-group", "classic-elb")
+
+
+def _balancer_types(names: tuple[str, ...]) -> tuple[str, ...]:
+    chosen = tuple(dict.fromkeys(name.lower().replace("_", "-") for name in names))
+    if not chosen or not set(chosen) <= set(_BALANCER_TYPES):
+        raise ValueError("write target-group, classic-elb or both")
+    return chosen
 
 
 class TrafficSettings(SettingsGroup):
-    """Successors, load balancers, volumes and capacity."""
+    surge: bool = False
+    """Start a pod's successor first where its eviction would leave no replica or never pass."""
+    surge_wait: Annotated[Duration, Field(ge=1)] = 600
+    """The longest wait for a successor to be Ready. A deadline may end it sooner."""
+
+    load_balancer_lead: Duration = 0
+    """How long after a node is marked its evictions begin, while the deadline allows."""
+    deregister: bool = False
+    """Take the instance out of load balancers, and wait until they have drained it."""
+    deregister_types: Annotated[Names, AfterValidator(_balancer_types)] = _BALANCER_TYPES
+    """The kinds of load balancer to look in: target-group, classic-elb or both."""
+
+    wait_for_volumes: bool = True
+    """Hold the agents and the hook until the evicted pods' volumes are detached."""
+    volume_wait: Annotated[Duration, Field(ge=1)] = 120
+    """The longest wait for that, from the end of the last pod with a volume."""
+    when_down: Annotated[Literal["nothing", "taint", "delete"], AnyCase] = "nothing"
+    """Once EC2 confirms that an instance is down: taint its Node out-of-service, or delete it."""
+
+    capacity_hold: Duration = 0
+    """The longest that a drain which can wait keeps pods that have nowhere to go. 0 is off."""
+
+    @model_validator(mode="after")
+    def _lead_has_a_purpose(self) -> Self:
+        labelled = getattr(self, "exclude_from_load_balancers", True)
+        if self.load_balancer_lead and not (labelled or self.deregister):
+            raise ValueError(
+                f"{variable('load_balancer_lead')} waits for nothing: switch on "
+                f"{variable('exclude_from_load_balancers')} or {variable('deregister')}"
+            )
+        return self
