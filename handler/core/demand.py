@@ -76,7 +76,7 @@ def demand_of(node: Node, record: Record, policy: Policy, now: float) -> Demand 
         cause=due[0].cause if evicts else due[-1].cause,
         deadline=deadline,
         sudden=sudden,
-        cordons=cordons,
+        cordons=cordons or (policy.cordon_on_rebalance and Cause.REBALANCE in causes),
         evicts=evicts,
         stops_agents=evicts or Cause.AUTOSCALER in causes,
     )

@@ -40,7 +40,7 @@ def node_patch(node: Node, record: Record, policy: Policy, now: float) -> dict[s
                 labels[label] = None
         if Mark.CORDON in marks | lifted and node.unschedulable != (Mark.CORDON in marks):
             spec["unschedulable"] = Mark.CORDON in marks or None
-        taints = _taints(node, demand, marks, lifted)
+        taints = _taints(node, demand, policy, marks, lifted)
         if _identities(taints) != _identities(list(node.taints)):
             spec["taints"] = taints or None
     if record == node.record and not labels and not spec:
@@ -73,11 +73,22 @@ def _marks(node: Node, record: Record, demand: Demand | None, policy: Policy) ->
 
 
 def _taints(
-    node: Node, demand: Demand | None, marks: frozenset[Mark], lifted: frozenset[Mark]
+    node: Node,
+    demand: Demand | None,
+    policy: Policy,
+    marks: frozenset[Mark],
+    lifted: frozenset[Mark],
 ) -> list[Mapping[str, str]]:
     ours = {TAINT, OUT_OF_SERVICE} if Mark.OUT_OF_SERVICE in marks | lifted else {TAINT}
+    if demand or node.record.started is not None:
+        ours |= {extra.key for extra in policy.extra_taints}
     taints = [taint for taint in node.taints if taint["key"] not in ours]
     if demand:
+        causes = {notice.cause for notice in demand.notices}
+        extras = {extra.key: extra for extra in policy.extra_taints if extra.cause in causes}
+        taints += [
+            {"key": k, "value": e.cause.value, "effect": e.effect} for k, e in extras.items()
+        ]
         taints.append({"key": TAINT, "value": demand.cause.value, "effect": "NoSchedule"})
         if Mark.SWEEP in marks:
             taints.append({"key": TAINT, "value": demand.cause.value, "effect": "NoExecute"})

@@ -51,21 +51,21 @@ class Entry:
     ours: bool = True
     # An agent that only the fence keeps from coming back.
     needs_fence: bool = False
+    grace_limit: float = NEVER
 
     def grace(self, now: float) -> int | None:
         """The shortened grace period for a delete sent now, or None for the pod's own."""
         # Past its time, nothing is gained by cutting it off before the power does.
-        if now + self.pod.grace <= self.stop_by or now >= self.stop_by:
-            return None
+        room = self.stop_by - now if now < self.stop_by else NEVER
         # Never 0, which would remove the pod without telling it.
-        cut = max(1, round(self.stop_by - now))
+        cut = max(1, round(min(room, self.grace_limit, self.pod.grace)))
         return cut if cut < self.pod.grace else None
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
     entries: tuple[Entry, ...]
-    # The agents that stay, each with the reason.
+    # The pods that stay, each with the reason.
     kept: tuple[tuple[Pod, str], ...]
     began: float
     workloads_end: float = NEVER
@@ -90,7 +90,9 @@ def make_plan(
     for pod in pods:
         if pod.mirror:
             continue
-        if not pod.of_daemon_set:
+        if policy.cordon_only:
+            kept.append((pod, "the handler is set only to cordon"))
+        elif not pod.of_daemon_set:
             role = _role(pod, demand)
             # Another tool's drain leaves such a pod running to the end.
             if demand.evicts or role is not Role.RETURNER:
@@ -128,6 +130,7 @@ class _Times:
         backlog: int,
     ) -> None:
         self._demand = demand
+        self._grace_limit = NEVER if policy.grace_limit is None else policy.grace_limit
         self._slots = dict.fromkeys(tiers, (NEVER, NEVER))
         self.workloads_end = self.verdict_by = NEVER
         self._out_of_time = False
@@ -159,7 +162,8 @@ class _Times:
             latest = last_moment
         else:
             stop_by = self.workloads_end
-            counted = min(pod.grace, SUDDEN_GRACE) if self._demand.sudden else pod.grace
+            longest = SUDDEN_GRACE if self._demand.sudden else NEVER
+            counted = min(pod.grace, longest, self._grace_limit)
             last_moment = stop_by - max(counted, 1)
             latest = last_moment - (BUDGET_HEAD_START if budgets else 0)
         return Entry(
@@ -172,6 +176,7 @@ class _Times:
             stop_by=stop_by,
             ours=self._demand.evicts or role is Role.AGENT,
             needs_fence=role is Role.AGENT and pod.tolerates(value=self._demand.cause),
+            grace_limit=NEVER if role is Role.AGENT else self._grace_limit,
         )
 
 

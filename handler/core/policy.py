@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from handler.core.notice import Cause
 from handler.core.selector import Selector
 
 # EKS drains the nodes of its managed node groups behind these hooks, and completes them itself.
@@ -17,13 +18,25 @@ class RebalanceAction(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class ExtraTaint:
+    """Goes on and off with our own taint, while a notice of this cause is due."""
+
+    cause: Cause
+    key: str
+    effect: str = "NoSchedule"
+
+
+@dataclass(frozen=True, slots=True)
 class Policy:
-    """Each field is the setting of the same name; times are seconds."""
+    """A field takes the value of the setting of the same name; times are seconds."""
 
     node_selector: Selector = field(default_factory=Selector)
     margin: float = 10
     dead_kubelet_wait: float = 30
     exclude_from_load_balancers: bool = True
+    cordon_only: bool = False
+    grace_limit: float | None = None
+    extra_taints: tuple[ExtraTaint, ...] = ()
 
     hook_names: tuple[str, ...] = ()
     hook_hold: float | None = None
@@ -37,6 +50,7 @@ class Policy:
 
     rebalance: RebalanceAction = RebalanceAction.DRAIN
     rebalance_selector: Selector = field(default_factory=Selector)
+    cordon_on_rebalance: bool = False
     rebalance_expiry: float = 1800
     rebalance_max_percent: int = 10
     rebalance_storm_percent: int = 50

@@ -211,7 +211,9 @@ class Progress:
                 kinds = [Finding.STILL_RUNNING] if kubelet_answers else []
             for kind in kinds if kubelet_answers else [*kinds, Finding.UNCONFIRMED]:
                 self.findings[kind].add(entry.pod.path)
-        self.findings[Finding.AGENTS_KEPT].update(pod.path for pod, _ in plan.kept if not pod.ended)
+        for pod in (pod for pod, _ in plan.kept if not pod.ended):
+            kind = Finding.AGENTS_KEPT if pod.of_daemon_set else Finding.NOT_EVICTED
+            self.findings[kind].add(pod.path)
 
 
 def _stuck_at(pod: Pod) -> float:

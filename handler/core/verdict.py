@@ -29,6 +29,7 @@ class Finding(StrEnum):
     AGENTS_NOT_STOPPED = "agents_not_stopped"
     AGENTS_RETURNED = "agents_returned"
     AGENTS_KEPT = "agents_kept"
+    NOT_EVICTED = "not_evicted"  # left running, since the handler is set only to cordon
     RETURNED = "returned"  # workloads that came back after their eviction
     SURGED = "surged"  # evicted only once a successor was ready
     NOT_SURGED = "not_surged"  # evicted without the successor that was asked for
@@ -65,6 +66,7 @@ _WORDS = {
     Finding.BALANCERS_LEFT: "load balancers still draining:",
     Finding.VOLUMES_LEFT: "volumes still attached:",
     Finding.NO_CAPACITY: "no room was found for",
+    Finding.NOT_EVICTED: "only cordoned, as configured, so left running:",
     Finding.AGENTS_KEPT: "agents kept:",
 }
 

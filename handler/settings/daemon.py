@@ -163,7 +163,11 @@ class Settings(WebhookSettings, TrafficSettings):
 
     @property
     def policy(self) -> Policy:
-        chosen = {field.name: getattr(self, field.name) for field in fields(Policy)}
+        chosen = {
+            field.name: getattr(self, field.name)
+            for field in fields(Policy)
+            if hasattr(self, field.name)
+        }
         for name, value in chosen.items():
             if name.endswith("_selector"):
                 chosen[name] = Selector.parse(value) if value else getattr(_DEFAULT, name)

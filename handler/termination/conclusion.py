@@ -77,7 +77,9 @@ async def conclude(
         return
     covers = {} if ending is Ending.CANCELLED else {n.slot: n.issued for n in demand.notices}
     verdict = Verdict(outcome, earlier.at if earlier and not news else now, covers)
-    sweep = shop.policy.final_sweep and not shop.paused() and not _opted_out(run)
+    sweep = shop.policy.final_sweep and not (
+        shop.policy.cordon_only or shop.paused() or _opted_out(run)
+    )
 
     def with_verdict(record: Record) -> Record:
         if record.started is None or record.started != node.record.started:

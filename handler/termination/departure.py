@@ -53,7 +53,13 @@ class Departure:
         shop, now = self._shop, self._shop.clock.now()
         node = shop.nodes.named(self._node_name)
         demand = self._demand(node)
-        if node is None or demand is None or not demand.evicts or shop.paused():
+        if (
+            node is None
+            or demand is None
+            or not demand.evicts
+            or shop.paused()
+            or shop.policy.cordon_only
+        ):
             return
         if not node.record.verdict or needs_drain(node, shop.policy, now) or node.record.hooks:
             return
