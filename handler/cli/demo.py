@@ -1,4 +1,5 @@
 import asyncio
+import platform
 import signal
 import sys
 from importlib.util import find_spec
@@ -16,6 +17,8 @@ def demo() -> None:
 
     It needs Linux and the lab extra, but no AWS account, root or Docker.
     """
+    if platform.system() != "Linux":
+        raise click.ClickException("the demo needs Linux, where Kubernetes' servers run")
     if missing := [name for name in LAB_MODULES if not find_spec(name)]:
         raise click.ClickException(
             f"the demo needs the lab extra ({missing[0]} is missing): run `make demo` in a "
