@@ -1,15 +1,26 @@
 PYTHON ?= python3
+# More than the cores, since most tests wait for a deadline. Each runs a control plane.
+WORKERS ?= 4
 BIN := .venv/bin
 LOCK := $(BIN)/python -m uv pip compile --quiet --universal --python-version 3.11 \
 	--generate-hashes --no-header --no-annotate pyproject.toml
 
-.PHONY: demo test lint lock
+.PHONY: demo test test-oldest lint chaos bench lock
 
 demo: .venv/.installed
 	@$(BIN)/spot-handler demo
 
 test: .venv/.installed
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n $(WORKERS) $(ARGS)
+
+test-oldest: .venv/.installed
+	SPOT_HANDLER_LAB_KUBERNETES=1.30 $(BIN)/pytest -n $(WORKERS) -m essential
+
+chaos: .venv/.installed
+	$(BIN)/python -m handler.lab.chaos $(ARGS)
+
+bench: .venv/.installed
+	$(BIN)/python -m handler.lab.bench $(ARGS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check

@@ -140,7 +140,7 @@ def returned(record: Record, at: float) -> Record:
         if hook.cause is Cause.LIFECYCLE_HOOK and not record.holds(hook) and hook.issued < at:
             record = record.undo(hook)
     # AWS's times are whole seconds, and a warning in the same second may be the next one.
-    return record.end(SUDDEN, at - 0.001)
+    return record.end(SUDDEN, round(at - 0.001, 3))
 
 
 def _rebooted(record: Record, policy: Policy, now: float) -> Record:

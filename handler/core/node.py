@@ -13,7 +13,7 @@ from handler.core.times import read_time
 TAINT = "spot-handler/terminating"
 RECORD = "spot-handler/termination"
 # Fargate's ids begin the same way but do not end in an instance.
-_PROVIDER_ID = re.compile(r"aws://(?:/?[a-z0-9-]*/)*(i-[0-9a-z]{1,32})")
+_PROVIDER_ID = re.compile(r"aws://[a-z0-9/-]*/(i-[0-9a-z]{1,32})")
 _VIRTUAL_TAINTS = frozenset({"virtual-kubelet.io/provider", "eks.amazonaws.com/compute-type"})
 
 

@@ -1,5 +1,6 @@
 """The record as the JSON of an annotation. A kubelet can write it, so reading trusts nothing."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import orjson
@@ -136,5 +137,5 @@ def _time(seconds: float | None) -> str | None:
     return None if seconds is None else write_time(seconds)
 
 
-def _times(times: Any) -> dict[str, str]:
-    return {slot: write_time(times[slot]) for slot in sorted(times)}
+def _times(times: Mapping[str, float]) -> dict[str, str]:
+    return {str(slot): write_time(times[slot]) for slot in sorted(times)}
