@@ -16,20 +16,18 @@ from handler.settings.kinds import (
     Leads,
     Names,
     Percent,
-    QueueUrl,
     variable,
 )
+from handler.settings.source import SourceSettings
 from handler.settings.traffic import TrafficSettings
 from handler.settings.webhooks import WebhookSettings
 
 _DEFAULT = Policy()
 
 
-class Settings(WebhookSettings, TrafficSettings):
+class Settings(WebhookSettings, TrafficSettings, SourceSettings):
     """Build one with `load_settings`, which gives errors that a person can act on."""
 
-    queue_url: QueueUrl
-    """The SQS queue that AWS's notices arrive on."""
     queue_shared: bool = False
     """Other clusters read this queue too: hand their messages back instead of deleting them."""
     cluster_name: str = ""
@@ -38,6 +36,8 @@ class Settings(WebhookSettings, TrafficSettings):
     """Another tag, as key or key=value, that proves an instance with no Node to be ours."""
     node_selector: LabelSelector = ""
     """Handle only the Nodes that this label selector matches."""
+    required_tag: str = ""
+    """Handle only instances with a tag of this key. It costs a call to EC2 before the cordon."""
     paused: bool = False
     """Evict nothing. Nodes are still marked and hooks are still held."""
 
@@ -49,6 +49,10 @@ class Settings(WebhookSettings, TrafficSettings):
     """The most evictions in flight at once, over all nodes."""
     exclude_from_load_balancers: bool = _DEFAULT.exclude_from_load_balancers
     """Label a draining node so that load-balancer controllers take it out."""
+    cordon_only: bool = _DEFAULT.cordon_only
+    """Mark the node and release its hook, but evict nothing."""
+    grace_limit: Duration | None = _DEFAULT.grace_limit
+    """The longest grace period that a workload gets. Unset means its own, as time allows."""
 
     hook_names: Names = ()
     """The lifecycle hooks to handle. Empty means all but those of EKS managed node groups."""
@@ -76,6 +80,8 @@ class Settings(WebhookSettings, TrafficSettings):
     """What a rebalance recommendation does. A node's spot-handler/rebalance label wins."""
     rebalance_selector: LabelSelector = ""
     """Recommendations for nodes that this label selector does not match are ignored."""
+    cordon_on_rebalance: bool = _DEFAULT.cordon_on_rebalance
+    """A recommendation cordons the node as well as tainting it."""
     rebalance_expiry: Annotated[Duration, Field(ge=1)] = _DEFAULT.rebalance_expiry
     """How long after a recommendation its marks are removed."""
     rebalance_max_percent: Percent = _DEFAULT.rebalance_max_percent

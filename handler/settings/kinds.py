@@ -33,6 +33,10 @@ def variable(name: str) -> str:
     return PREFIX + name.upper()
 
 
+def known_as(name: str) -> str:
+    return f"{variable(name)} (--{name.replace('_', '-')})"
+
+
 def _duration(value: Any) -> Any:
     return read_duration(value) if isinstance(value, str) else value
 
@@ -61,7 +65,9 @@ def _selector(text: str) -> str:
 
 def _queue_url(text: str) -> str:
     url = urlsplit(text)
-    if url.scheme not in {"http", "https"} or not url.hostname or not url.path.strip("/"):
+    if text and (
+        url.scheme not in {"http", "https"} or not url.hostname or not url.path.strip("/")
+    ):
         raise ValueError(
             "give the queue's URL, not its name or ARN: "
             "https://sqs.REGION.amazonaws.com/ACCOUNT/NAME"
@@ -72,7 +78,7 @@ def _queue_url(text: str) -> str:
 def _http_url(text: str) -> str:
     url = urlsplit(text if "://" in text else f"http://{text}")
     if url.scheme not in {"http", "https"} or not url.hostname:
-        raise ValueError("give a URL such as https://consul-server.consul:8501")
+        raise ValueError("give a URL such as https://HOST:PORT")
     return url.geturl().rstrip("/")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from handler.settings.daemon import Settings
-from handler.settings.kinds import PREFIX, SettingsError, variable
+from handler.settings.kinds import PREFIX, SettingsError, known_as, variable
 
 # What Kubernetes injects beside a Service named spot-handler or spot-handler-*, and the lab's own.
 _NOT_SETTINGS = re.compile(r"(.*_)?(SERVICE_(HOST|PORT.*)|PORT_\d+_(TCP|UDP|SCTP).*)|LAB_.*")
@@ -48,11 +48,8 @@ def _in_one_line(problem: Mapping[str, Any]) -> str:
     if not problem["loc"]:
         return reason
     name = str(problem["loc"][0])
-    known_as = f"{variable(name)} (--{name.replace('_', '-')})"
-    if problem["type"] == "missing":
-        return f"{known_as} is required. {Settings.model_fields[name].description}"
     if problem["type"] == "bool_parsing":
         reason = "write true or false"
     # These may hold a secret.
     shown = "" if re.search("token|address|webhook", name) else f" cannot be {problem['input']!r}"
-    return f"{known_as}{shown}: {reason}"
+    return f"{known_as(name)}{shown}: {reason}"

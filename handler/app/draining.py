@@ -1,0 +1,81 @@
+"""Wires what happens to a node once a notice is on it."""
+
+import os
+import socket
+
+from handler.app.daemon import Daemon
+from handler.kube.budgets import Budgets
+from handler.kube.election import Election
+from handler.kube.events import Events
+from handler.kube.pods import PodFeed
+from handler.kube.read_only import ShadowNodes
+from handler.notify.announcer import Announcer
+from handler.telemetry import metrics
+from handler.termination.consul import ForceLeave
+from handler.termination.controller import Controller
+from handler.termination.departure import Departure
+from handler.termination.evictor import Evictor
+from handler.termination.optional import optional_parts
+from handler.termination.rehearsal import Rehearsal
+from handler.termination.report import Reporter
+from handler.termination.survivors import Survivors
+from handler.termination.workshop import Storm, Workshop
+
+
+def wire_draining(daemon: Daemon) -> None:
+    settings, kube, clock = daemon.settings, daemon.kube, daemon.clock
+    budgets = Budgets(kube)
+    daemon.jobs.append(budgets.run)
+    if isinstance(daemon.nodes, ShadowNodes):
+        daemon.jobs.append(Rehearsal(kube, daemon.nodes, budgets, daemon.policy, clock).run)
+        return
+    pods = PodFeed(kube, daemon.only)
+    evictor = Evictor(
+        kube,
+        budgets,
+        clock,
+        settings.eviction_concurrency,
+        allowed=lambda: daemon.leading() and not daemon.paused(),
+    )
+    daemon.events = Events(kube, clock, busy=lambda: evictor.busy or daemon.recorder.marking())
+    daemon.observers.append(Reporter(daemon.events))
+    if settings.announces:
+        announcer = Announcer(settings)
+        daemon.observers.append(announcer)
+        daemon.jobs.append(announcer.run)
+    shop = Workshop(
+        daemon.policy,
+        clock,
+        daemon.nodes,
+        pods,
+        budgets,
+        evictor,
+        daemon.paused,
+        daemon.observers,
+        daemon.steps,
+        Storm(daemon.recorder.marking),
+        own_pod=settings.pod_name and f"{settings.namespace}/{settings.pod_name}",
+    )
+    controller = Controller(shop)
+    optional = optional_parts(settings, shop, kube, daemon.aws, daemon.ec2)
+    daemon.steps += optional.steps
+    daemon.jobs += [pods.run, daemon.events.run, *optional.jobs]
+    daemon.leader_jobs += [controller.lead, *optional.leader_jobs]
+    metrics.PAUSED.set_function(daemon.paused)
+    metrics.LEADER.set_function(daemon.leading)
+    if not daemon.only:
+        _wire_for_all_nodes(daemon, shop, controller)
+
+
+def _wire_for_all_nodes(daemon: Daemon, shop: Workshop, controller: Controller) -> None:
+    settings, kube, nodes, clock = daemon.settings, daemon.kube, daemon.nodes, daemon.clock
+    departure = Departure(shop, kube, settings.node_name, busy=lambda: bool(controller.drains))
+    # A pod's name outlasts a restart, so a restarted leader need not wait for its own Lease.
+    identity = settings.pod_name or f"{socket.gethostname()}-{os.getpid()}"
+    daemon.election = election = Election(kube, settings.namespace, identity, departure.doomed)
+    daemon.ready["lease"] = lambda: election.problem
+    daemon.jobs.append(departure.run)
+    daemon.leader_jobs.append(Survivors(nodes, daemon.ec2, daemon.autoscaling, clock).lead)
+    if settings.consul_address:
+        force_leave = ForceLeave(settings, nodes, daemon.ec2, clock)
+        daemon.jobs.append(lambda: force_leave.run(daemon.leading))

@@ -1,0 +1,68 @@
+"""Wires where notices come from."""
+
+from handler.app.daemon import Daemon
+from handler.aws.queue import MISSING_QUEUE, Queue
+from handler.hooks.heartbeats import Heartbeats
+from handler.hooks.keeper import HookKeeper
+from handler.hooks.untouched import RehearsedHeartbeats
+from handler.intake.courier import Courier
+from handler.intake.dispatch import Dispatch
+from handler.intake.inbox import Inbox
+from handler.intake.metadata import MetadataSource
+from handler.intake.ownership import Ownership
+from handler.intake.staleness import Staleness
+from handler.kube.census import Census
+
+
+def wire_queue(daemon: Daemon) -> None:
+    settings, policy, clock, nodes = daemon.settings, daemon.policy, daemon.clock, daemon.nodes
+    ec2, autoscaling = daemon.ec2, daemon.autoscaling
+    queue = Queue(daemon.aws, settings.queue_url)
+    heartbeats = (RehearsedHeartbeats if settings.dry_run else Heartbeats)(autoscaling, clock)
+    courier = Courier(
+        settings,
+        policy,
+        clock,
+        nodes,
+        Census(daemon.kube, nodes),
+        Ownership(settings, ec2),
+        Staleness(ec2, autoscaling),
+        daemon.recorder,
+        heartbeats,
+        fifo=queue.fifo,
+    )
+    dispatch = Dispatch(queue, courier, policy, shared=settings.queue_shared)
+    inbox = Inbox(queue, dispatch.handle, clock)
+    daemon.jobs.append(inbox.run)
+    daemon.live["queue"] = inbox.stuck
+    daemon.ready["queue"] = lambda: inbox.problem
+    daemon.refusals.append(lambda: _refused_by_queue(daemon, inbox))
+    if election := daemon.election:
+        keeper = HookKeeper(
+            nodes,
+            heartbeats,
+            autoscaling,
+            ec2,
+            policy,
+            clock,
+            responsible=lambda: election.responsible,
+        )
+        daemon.jobs.append(keeper.run)
+
+
+def _refused_by_queue(daemon: Daemon, inbox: Inbox) -> str | None:
+    error, nodes = None if inbox.ever_polled else inbox.problem, daemon.nodes
+    if error and (error.kind == "denied" or error.code == MISSING_QUEUE):
+        known = nodes.watch.synced.is_set() or nodes.watch.failures
+        # Drains that are under way need neither the queue nor credentials.
+        if known and not any(node.record.notices and not node.record.verdict for node in nodes):
+            return str(error)
+    return None
+
+
+def wire_metadata(daemon: Daemon) -> None:
+    source = MetadataSource(daemon.settings, daemon.nodes, daemon.recorder, daemon.clock)
+    daemon.metadata = source
+    daemon.jobs.append(source.run)
+    daemon.ready["metadata"] = lambda: source.problem
+    daemon.refusals.append(lambda: source.problem if source.mistaken else None)
