@@ -1,0 +1,135 @@
+import pytest
+
+from handler.core.marks import FENCED
+from handler.core.node import TAINT
+from handler.lab import messages
+from handler.lab.objects import NEVER
+from handler.lab.waiting import eventually, together
+from tests.daemon.marks import evictions_of, path_of, seen, until_marked, until_unmarked
+
+KARPENTER = {"key": "karpenter.sh/disrupted", "effect": "NoSchedule"}
+AUTOSCALER = {"key": "ToBeDeletedByClusterAutoscaler", "value": "1", "effect": "NoSchedule"}
+
+
+async def test_agents_stop_in_tiers_after_the_workloads_and_the_needed_ones_stay(cluster):
+    node = await cluster.add_node()
+    asks = {
+        "consul-client": {},
+        "scanner": {},
+        "uploader": {"annotations": {"spot-handler/agent-order": "70"}},
+        "fluent-bit": {},
+        "node-local-dns": {},
+        "ebs-csi-node": {},
+        "kube2iam": {},
+        "opted-out": {"annotations": {"spot-handler/agent": "keep"}},
+        "selected": {"labels": {"essential": "yes"}},
+        "critical": {"priority_class": "system-node-critical"},
+    }
+    sets = await together(*(cluster.run_daemon_set(n, shutdown=0.2, **a) for n, a in asks.items()))
+    stopped, kept = [pod for (pod,) in sets[:4]], [pod for (pod,) in sets[4:]]
+    web = await cluster.run_pod("web", node=node, shutdown=1)
+    # Its DaemonSet pods stay Pending for ever.
+    await cluster.add_virtual_node()
+    await cluster.start_daemon(agent_keep_selector="essential", final_sweep=True)
+
+    action = await (await cluster.begin_hook(node)).wait()
+
+    order = [at for pod in (web, *stopped) for at in (pod.signalled, pod.ended)] + [action.ended]
+    assert order == sorted(order)
+    assert len(cluster.pods(node=node)) == len(asks) + 1
+    verdict = await cluster.verdict(node)
+    assert (verdict["outcome"], verdict["agents_kept"]) == ("clean", sorted(map(path_of, kept)))
+    assert not any(evictions_of(cluster, pod) for pod in kept)
+    # The sweep is written with the verdict, and never before.
+    sweeps = [r for r in cluster.requests() if "NoExecute" in str(r.get("requestObject"))]
+    assert "verdict" in str(sweeps[0]["requestObject"])
+    effects = {t["effect"] for t in (await seen(cluster, node)).taints if t["key"] == TAINT}
+    assert effects == {"NoSchedule", "NoExecute"}
+
+
+@pytest.mark.essential
+async def test_the_fence_keeps_a_tolerant_agent_down_and_without_it_the_verdict_says_so(cluster):
+    outside = f"{cluster.namespace}-unfenced"
+    await cluster.add_namespace(outside)
+    await cluster.install_fence()
+    fenced, unfenced = await together(
+        cluster.add_node(labels={"case": "fenced"}), cluster.add_node(labels={"case": "unfenced"})
+    )
+    (stays_down,), (comes_back,), (returner,) = await together(
+        cluster.run_daemon_set(
+            "consul", tolerate_all=True, spec={"nodeSelector": {"case": "fenced"}}
+        ),
+        cluster.run_daemon_set(
+            "vector",
+            tolerate_all=True,
+            namespace=outside,
+            spec={"nodeSelector": {"case": "unfenced"}},
+        ),
+        cluster.run_deployment(
+            "clingy",
+            tolerate_all=True,
+            namespace=outside,
+            spec={"nodeSelector": {"case": "unfenced"}},
+        ),
+    )
+    web = await cluster.run_pod("web", node=unfenced, shutdown=1)
+    await cluster.start_daemon()
+
+    for action in await together(cluster.begin_hook(fenced), cluster.begin_hook(unfenced)):
+        await action.wait()
+
+    assert (await cluster.verdict(fenced))["outcome"] == "clean"
+    assert FENCED in (await seen(cluster, fenced)).labels
+    await eventually(lambda: cluster.api.items("Pod", labels="app=consul"), "a Pending successor")
+    assert cluster.pods("consul") == [stays_down]
+    verdict = await cluster.verdict(unfenced)
+    _, successor = cluster.pods("vector")
+    assert (verdict["outcome"], verdict["agents_returned"]) == (
+        "agent_not_stopped",
+        [path_of(successor)],
+    )
+    assert web.ended <= returner.signalled <= returner.ended <= comes_back.signalled
+    assert [pod.deleted is None for pod in cluster.pods("clingy")] == [False, True]
+    assert successor.deleted is None
+
+
+async def test_an_agent_gets_its_share_of_a_deadline_although_a_workload_is_stuck(cluster):
+    node = await cluster.add_node()
+    (consul,) = await cluster.run_daemon_set("consul", grace=4)
+    await cluster.run_pod("stuck", node=node, grace=600, shutdown=NEVER)
+    await cluster.api.delete("Pod", "stuck")
+    await cluster.start_daemon()
+    warning = messages.spot_warning(node.instance_id, seconds_left=20)
+
+    await cluster.send(warning)
+
+    assert (await cluster.verdict(node))["agents_stopped"] == [path_of(consul)]
+    deadline = messages.deadline_of(warning)
+    assert deadline - 5 - 4 <= consul.signalled < consul.ended < deadline
+
+
+async def test_beside_an_autoscaler_only_agents_are_stopped_and_a_change_of_mind_undoes(cluster):
+    consolidated, reprieved = await cluster.add_nodes(2)
+    await cluster.run_daemon_set("consul", spec={"tolerations": [KARPENTER, AUTOSCALER]})
+    web, spared = await together(
+        cluster.run_pod("web", node=consolidated, shutdown=0.5),
+        cluster.run_pod("spared", node=reprieved),
+    )
+    await cluster.start_daemon(follow_autoscalers=True)
+
+    await cluster.api.add_taint(consolidated.name, KARPENTER)
+    await cluster.api.add_taint(reprieved.name, AUTOSCALER)
+    assert not (await until_marked(cluster, consolidated)).unschedulable
+    ours = [t for t in (await until_marked(cluster, reprieved)).taints if t["key"] == TAINT]
+    await cluster.api.patch("Node", reprieved.name, {"spec": {"taints": ours}})
+    assert (await cluster.verdict(reprieved))["outcome"] == "cancelled"
+    await cluster.api.delete("Pod", "web")
+
+    verdict = await cluster.verdict(consolidated)
+    assert (verdict["cause"], verdict["outcome"]) == ("autoscaler", "clean")
+    (agent,) = cluster.pods("consul", node=consolidated)
+    assert web.ended <= agent.signalled
+    assert not evictions_of(cluster, web)
+    assert (await until_unmarked(cluster, reprieved)).record.empty
+    assert all(pod.deleted is None for pod in cluster.pods(node=reprieved))
+    assert spared.deleted is None

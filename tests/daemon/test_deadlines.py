@@ -1,0 +1,213 @@
+"""Budgets, grace periods and awkward pods. Each test gives every case a node of its own."""
+
+import asyncio
+import time
+
+import pytest
+
+from handler.lab import messages, objects
+from handler.lab.objects import NEVER
+from handler.lab.waiting import eventually, together
+from tests.daemon.marks import evictions_of, path_of, until_refused
+
+
+async def guarded(cluster, name, node, **options):
+    """A pod that its budget never lets go."""
+    pod = await cluster.run_pod(name, node=node, **options)
+    await cluster.add_budget(name, min_available=1)
+    return pod
+
+
+async def warn(cluster, node, seconds_left):
+    warning = messages.spot_warning(node.instance_id, seconds_left=seconds_left)
+    await cluster.send(warning)
+    return messages.deadline_of(warning)
+
+
+async def refused_pod_is_deleted_at_the_last_moment(cluster, node):
+    pod = await guarded(cluster, "refused", node, grace=8)
+    deadline = await warn(cluster, node, 30)
+    verdict = await cluster.verdict(node)
+    # The margin is 5 s here, and grows by 0.01 s for each pod that waits.
+    assert deadline - 5.5 - 8 <= pod.deleted < pod.ended < deadline
+    assert (pod.how, verdict["outcome"]) == ("exited", "budget_overridden")
+    assert verdict["budgets"] == [f"{cluster.namespace}/refused"]
+    assert verdict["overridden"] == [path_of(pod)]
+    assert len(evictions_of(cluster, pod)) <= 4
+
+    async def warned():
+        return [e for e in await cluster.events(pod.name) if e["reason"] == "BudgetOverridden"]
+
+    assert "cause spot" in (await eventually(warned, "an Event"))[0]["message"]
+
+
+async def pod_that_opts_out_is_never_deleted(cluster, node):
+    pod = await guarded(
+        cluster, "never", node, annotations={"spot-handler/override-budget": "never"}
+    )
+    await warn(cluster, node, 25)
+    verdict = await cluster.verdict(node)
+    assert pod.deleted is None
+    assert (verdict["outcome"], verdict["unwarned"]) == ("pods_remaining", [path_of(pod)])
+
+
+async def pod_under_two_budgets_is_overridden(cluster, node):
+    pod = await cluster.run_pod("twice", node=node, grace=5)
+    for name in ("one", "two"):
+        await cluster.add_budget(name, min_available=0, selector={"app": "twice"})
+    await warn(cluster, node, 30)
+    verdict = await cluster.verdict(node)
+    assert (pod.how, verdict["outcome"]) == ("exited", "budget_overridden")
+    assert verdict["budgets"] == [f"{cluster.namespace}/{name}" for name in ("one", "two")]
+
+
+async def unready_pod_that_a_budget_shields_is_overridden(cluster, node):
+    await cluster.api.create(objects.pod("unready", node=node, grace=5, start=NEVER))
+    (pod,) = await eventually(lambda: cluster.pods("unready"), "the pod to be bound")
+    running = {"status": {"phase": "Running"}}
+    await cluster.api.patch("Pod", "unready/status", running)
+    await cluster.add_budget("unready", min_available=1)
+    await warn(cluster, node, 30)
+    assert (await cluster.verdict(node))["overridden"] == [path_of(pod)]
+
+
+async def pod_that_ignores_the_signal_has_its_grace_cut(cluster, node):
+    pod = await cluster.run_pod("deaf", node=node, grace=600, shutdown=NEVER)
+    deadline = await warn(cluster, node, 30)
+    verdict = await cluster.verdict(node)
+    assert pod.how == "killed"
+    assert deadline - 7 < pod.ended < deadline
+    assert (verdict["outcome"], verdict["grace_cut"]) == ("grace_cut", [path_of(pod)])
+
+
+async def pod_already_terminating_is_named_and_not_forced(cluster, node):
+    pod = await cluster.run_pod("leaving", node=node, grace=600, shutdown=NEVER)
+    await cluster.api.delete("Pod", "leaving")
+    await warn(cluster, node, 25)
+    verdict = await cluster.verdict(node)
+    assert (verdict["outcome"], verdict["still_running"]) == ("pods_remaining", [path_of(pod)])
+    assert await cluster.api.exists("Pod", "leaving")
+
+
+async def later_warning_tightens_a_hook(cluster, node):
+    pod = await guarded(cluster, "tightened", node, grace=5)
+    action = await cluster.begin_hook(node)
+    await until_refused(cluster, pod)
+    deadline = await warn(cluster, node, 25)
+    await action.wait()
+    assert deadline - 5.5 - 5 <= pod.deleted < pod.ended <= action.ended
+    assert [line["cause"] for line in cluster.logged("verdict", node=node.name)] == ["spot"]
+
+
+async def hook_is_held_to_its_global_timeout(cluster, node):
+    pod = await guarded(cluster, "held", node, grace=5)
+    hook = cluster.autoscaling.put_hook("short", heartbeat_timeout=8, global_timeout=30)
+    action = await (await cluster.begin_hook(node, hook)).wait()
+    assert action.how == "completed"
+    assert action.begun + 30 - 1 - 5.5 - 5 <= pod.deleted < pod.ended <= action.ended
+
+
+@pytest.mark.essential
+async def test_every_pod_is_told_before_the_deadline(cluster):
+    cases = (
+        refused_pod_is_deleted_at_the_last_moment,
+        pod_that_opts_out_is_never_deleted,
+        pod_under_two_budgets_is_overridden,
+        unready_pod_that_a_budget_shields_is_overridden,
+        pod_that_ignores_the_signal_has_its_grace_cut,
+        pod_already_terminating_is_named_and_not_forced,
+        later_warning_tightens_a_hook,
+        hook_is_held_to_its_global_timeout,
+    )
+    nodes = await cluster.add_nodes(len(cases))
+    daemon = await cluster.start_daemon(margin=5)
+    await together(*(case(cluster, node) for case, node in zip(cases, nodes, strict=True)))
+    bad = "spot_handler_pod_bad_endings_total"
+    assert await daemon.metric(bad, ending="unwarned", namespace=cluster.namespace) == 1
+
+
+async def test_a_refused_eviction_is_retried_when_its_budget_has_room(cluster):
+    node, _spare = await cluster.add_nodes(2)
+    pods = await cluster.run_deployment("web", 3, node=node, start=1.5)
+    pods = [pod for pod in pods if pod.node == node.name]
+    await cluster.add_budget("web", max_unavailable=1)
+    await cluster.start_daemon()
+
+    action = await (await cluster.begin_hook(node)).wait()
+
+    verdict = await cluster.verdict(node)
+    assert (verdict["outcome"], verdict["budgets"]) == ("clean", [f"{cluster.namespace}/web"])
+    successors = [pod for pod in cluster.pods("web") if pod.bound > action.begun]
+    for number, deleted in enumerate(sorted(pod.deleted for pod in pods)):
+        assert sum(pod.ready is not None and pod.ready <= deleted for pod in successors) >= number
+    assert sum(len(evictions_of(cluster, pod)) for pod in pods) <= 3 * len(pods)
+
+
+@pytest.mark.essential
+async def test_awkward_pods_end_cleanly_and_hold_no_hook(cluster):
+    node, spare = await cluster.add_nodes(2)
+    sidecar = {"name": "proxy", "image": objects.IMAGE, "restartPolicy": "Always"}
+    bare, job, scratch, guarded_by_finalizer, meshed, (member,), finished = await together(
+        cluster.run_pod("bare", node=node, shutdown=4),
+        cluster.run_job("job", node=node),
+        cluster.run_pod("scratch", node=node, spec={"volumes": [{"name": "v", "emptyDir": {}}]}),
+        cluster.run_pod("finalizer", node=node, finalizers=["example.com/keep"]),
+        cluster.run_pod("meshed", node=node, spec={"initContainers": [sidecar]}),
+        cluster.run_stateful_set("database", node=node),
+        cluster.run_job("finished", node=node, run=0.1),
+    )
+    mirror = await cluster.run_pod(
+        "mirror", node=node, annotations={"kubernetes.io/config.mirror": "1"}
+    )
+    await eventually(lambda: finished.how == "finished", "the Job to finish")
+    await cluster.start_daemon()
+
+    action = await cluster.begin_hook(node)
+    await eventually(lambda: bare.signalled, "the drain to begin")
+    await cluster.api.create(objects.pod("late", node=node))
+    await action.wait()
+    (late,) = cluster.pods("late")
+
+    for pod in (bare, job, scratch, guarded_by_finalizer, meshed, member, late):
+        assert (pod.how, pod.grace) == ("exited", 30), pod
+        assert pod.ended <= action.ended
+    assert (mirror.deleted, finished.deleted) == (None, None)
+    assert await cluster.api.exists("Pod", "finalizer")
+    (namesake,) = await eventually(lambda: cluster.pods("database", node=spare), "the namesake")
+    assert (namesake.name, namesake.deleted) == (member.name, None)
+    assert (await cluster.verdict(node))["outcome"] == "clean"
+
+
+async def test_nodes_that_cannot_answer_or_vanish_still_get_a_verdict(cluster):
+    dead, deleted, sudden, stale = await cluster.add_nodes(4)
+    lost, doomed, cut_off, healthy = await together(
+        cluster.run_pod("lost", node=dead),
+        guarded(cluster, "doomed", deleted),
+        guarded(cluster, "cut-off", sudden),
+        cluster.run_pod("healthy", node=stale),
+    )
+    virtual = await cluster.add_virtual_node(labels={"kubernetes.io/hostname": dead.name})
+    daemon = await cluster.start_daemon(dead_kubelet_wait=3)
+    await cluster.kill_kubelet(dead)
+
+    actions = await together(cluster.begin_hook(dead), cluster.begin_hook(deleted))
+    await cluster.send(
+        messages.state_change(sudden.instance_id),
+        messages.spot_warning(stale.instance_id, at=time.time() - 3600),
+    )
+    await until_refused(cluster, doomed)
+    await cluster.api.delete("Node", deleted.name)
+    await asyncio.gather(*(action.wait() for action in actions))
+
+    verdict = await cluster.verdict(dead)
+    assert (verdict["outcome"], verdict["unconfirmed"]) == ("kubelet_unreachable", [path_of(lost)])
+    assert lost.deleted < actions[0].ended
+    assert await cluster.api.exists("Pod", "lost")
+    assert "Node was deleted" in (await cluster.verdict(deleted))["summary"]
+    verdict = await cluster.verdict(sudden)
+    assert (verdict["outcome"], verdict["unwarned"]) == ("pods_remaining", [path_of(cut_off)])
+    assert cut_off.grace == 30
+    await daemon.logs("notice dropped", instance=stale.instance_id, reason="stale")
+    assert healthy.deleted is None
+    for untouched in (stale, virtual):
+        assert "annotations" not in (await cluster.read_node(untouched))["metadata"]
