@@ -1,6 +1,7 @@
 """Opens a message's JSON and its SNS envelope, within limits, and reads fields from it."""
 
 import re
+import unicodedata
 from typing import Any
 
 import orjson
@@ -43,8 +44,9 @@ class Fields:
         return value.strip()
 
     def word(self, key: str, default: str | None = None, *, longest: int = LONGEST_FIELD) -> str:
-        """For comparing: in lower case, with single spaces."""
-        return " ".join(self.text(key, default, longest=longest).lower().split())
+        """For comparing. A keyword that fails to match would have its notice deleted unread."""
+        text = unicodedata.normalize("NFKC", self.text(key, default, longest=longest))
+        return " ".join(text.lower().split()).rstrip(".")
 
     def time(self, key: str, default: float | None = None) -> float:
         if default is not None and key not in self:

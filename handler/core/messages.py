@@ -59,8 +59,7 @@ class Reading:
 def read_message(body: str, policy: Policy) -> Reading:
     fields = open_envelopes(body)
     if "detail-type" in fields:
-        reader = _EVENTS.get((fields.word("source"), fields.word("detail-type")))
-        news = reader(fields.inner("detail"), fields, policy) if reader else []
+        news = _event(fields, policy)
     elif "LifecycleTransition" in fields:
         news = _lifecycle_action(fields, fields.time("Time"), policy)
     elif fields.word("Event", "") == "autoscaling:test_notification":
@@ -73,6 +72,16 @@ def read_message(body: str, policy: Policy) -> Reading:
             "nor a lifecycle action (it has no LifecycleTransition)"
         )
     return Reading("understood", tuple(news)) if news else Reading("ignored")
+
+
+def _event(event: Fields, policy: Policy) -> list[News]:
+    source, kind = event.word("source"), event.word("detail-type")
+    if reader := _EVENTS.get((source, kind)):
+        return reader(event.inner("detail"), event, policy)
+    for sender, known in _EVENTS:
+        if known == kind and sender.startswith("aws."):
+            raise UnreadableError(f"source is {source!r:.60}, but only {sender} sends this event")
+    return []
 
 
 def _instance(fields: Fields, key: str = "instance-id") -> str:

@@ -103,6 +103,11 @@ def test_a_time_is_the_same_moment_in_any_zone(time):
     assert read(body) == MEANINGS["spot-interruption-stop"]
 
 
+def test_a_keyword_is_known_however_it_is_typed():
+    body = sample("spot-interruption-hibernate", **{"instance-action": " \uff28ibernate."})
+    assert read(body) == MEANINGS["spot-interruption-hibernate"]
+
+
 def test_a_configured_hold_is_a_hooks_deadline():
     (news,) = read(SAMPLES["asg-terminate-direct"], hook_hold=600).news
     assert news.notice.deadline == T0 + 600
@@ -136,7 +141,7 @@ def test_a_window_with_no_end_lasts_a_day(end):
     [
         sample("health-scheduled-change", service="RDS"),
         sample("health-scheduled-change", eventTypeCategory="issue"),
-        sample("spot-interruption-stop") | {"source": "my.application"},
+        sample("spot-interruption-stop") | {"detail-type": "EBS Snapshot Notification"},
         {"Event": "autoscaling:EC2_INSTANCE_LAUNCH", "EC2InstanceId": INSTANCE},
         {"Type": "SubscriptionConfirmation", "SubscribeURL": "https://sns.example.invalid"},
     ],
@@ -164,6 +169,7 @@ def in_envelopes(body, count):
         (in_envelopes("hello", 1), "Message is not JSON"),
         (sample("state-change", **{"instance-id": None}), "instance-id is missing"),
         (sample("state-change", **{"instance-id": "../x"}), "no instance id"),
+        (sample("state-change") | {"source": "my.application"}, "only aws.ec2 sends"),
         (sample("state-change", state="asleep"), "state is 'asleep'"),
         (sample("state-change") | {"time": "2026-03-02"}, "time: "),
         (sample("state-change") | {"time": "0001-01-01T00:00:00+23:00"}, "time: "),
