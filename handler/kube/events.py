@@ -5,7 +5,7 @@ import contextlib
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import structlog
@@ -36,6 +36,8 @@ class _Event:
     message: str
     warning: bool
     at: float
+    component: str
+    annotations: Mapping[str, str] | None
 
 
 class Events:
@@ -49,10 +51,30 @@ class Events:
         self._more = asyncio.Event()
         self._complained = -_LONGEST_DEFERRAL
 
-    def emit(self, about: Node | Pod, reason: str, message: str, *, warning: bool = False) -> None:
+    def emit(
+        self,
+        about: Node | Pod,
+        reason: str,
+        message: str,
+        *,
+        warning: bool = False,
+        component: str = "spot-handler",
+        annotations: Mapping[str, str] | None = None,
+    ) -> None:
         kind, namespace = ("Pod", about.namespace) if isinstance(about, Pod) else ("Node", "")
         now = self._clock.now()
-        event = _Event(kind, namespace, about.name, about.uid, reason, message, warning, now)
+        event = _Event(
+            kind,
+            namespace,
+            about.name,
+            about.uid,
+            reason,
+            message,
+            warning,
+            now,
+            component,
+            annotations,
+        )
         (self._of_pods if namespace else self._of_nodes).append(event)
         self._more.set()
 
@@ -97,7 +119,10 @@ class Events:
 def _body(event: _Event) -> Json:
     at = write_time(int(event.at))
     return {
-        "metadata": {"name": f"{event.name[:200].rstrip('.-')}.{secrets.token_hex(8)}"},
+        "metadata": {
+            "name": f"{event.name[:200].rstrip('.-')}.{secrets.token_hex(8)}",
+            "annotations": event.annotations,
+        },
         "involvedObject": {
             "apiVersion": "v1",
             "kind": event.kind,
@@ -108,8 +133,8 @@ def _body(event: _Event) -> Json:
         "reason": event.reason,
         "message": event.message[:_LONGEST_MESSAGE],
         "type": "Warning" if event.warning else "Normal",
-        "source": {"component": "spot-handler"},
-        "reportingComponent": "spot-handler",
+        "source": {"component": event.component},
+        "reportingComponent": event.component,
         "firstTimestamp": at,
         "lastTimestamp": at,
         "count": 1,
