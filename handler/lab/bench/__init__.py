@@ -1,0 +1,1 @@
+"""Measures spot-handler beside its peers. docs/performance.md gives the method."""
