@@ -75,6 +75,8 @@ class Progress:
     findings: defaultdict[Finding, set[str]] = field(default_factory=lambda: defaultdict(set))
     # Pods seen to end after being told to, by "workloads" and "agents".
     stopped: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    # Pods whose override was noted, and then did not come to pass.
+    spared: set[str] = field(default_factory=set)
     _seen: set[str] = field(default_factory=set)
     _ended: dict[str, float] = field(default_factory=dict)
     _returned: dict[str, str] = field(default_factory=dict)

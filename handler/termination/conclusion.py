@@ -32,6 +32,8 @@ class Run(Protocol):
     node: Node
     demand: Demand
     progress: Progress
+    # Whether this replica runs on the node.
+    hosts_us: bool
 
 
 async def save_findings(shop: Workshop, run: Run) -> None:
@@ -42,8 +44,9 @@ async def save_findings(shop: Workshop, run: Run) -> None:
             return record
         return replace(record, findings=joined(record.findings, run.progress.findings))
 
-    with contextlib.suppress(KubeError):
-        await shop.nodes.update(run.node, with_findings)
+    with contextlib.suppress(KubeError, TimeoutError):
+        async with asyncio.timeout(1):
+            await shop.nodes.update(run.node, with_findings)
 
 
 async def conclude(
@@ -54,7 +57,8 @@ async def conclude(
     if ending is Ending.CANCELLED and node.record.started is None and not acted:
         # Another replica has concluded it, or someone has removed the record.
         return
-    findings = joined(_standing(node), progress.findings)
+    progress.findings[Finding.OVERRIDDEN] -= progress.spared
+    findings = joined(_standing(node, progress.spared), progress.findings)
     outcome = Outcome.CANCELLED if ending is Ending.CANCELLED else outcome_of(findings)
     # One reclaim brings several notices. A later one that finds nothing to do is no news.
     news = earlier is None or acted or (ending is Ending.DONE and outcome is not earlier.outcome)
@@ -77,9 +81,7 @@ async def conclude(
         return
     covers = {} if ending is Ending.CANCELLED else {n.slot: n.issued for n in demand.notices}
     verdict = Verdict(outcome, earlier.at if earlier and not news else now, covers)
-    sweep = shop.policy.final_sweep and not (
-        shop.policy.cordon_only or shop.paused() or _opted_out(run)
-    )
+    sweep = _may_sweep(shop, run)
 
     def with_verdict(record: Record) -> Record:
         if record.started is None or record.started != node.record.started:
@@ -104,15 +106,18 @@ async def _insist(shop: Workshop, node: Node, change: Callable[[Record], Record]
             return
 
 
-def _standing(node: Node) -> Findings:
-    """The record's findings, but for those that a kubelet's return has put right."""
+def _standing(node: Node, spared: set[str]) -> Findings:
+    """The record's findings, but for those that have since proved untrue."""
     findings = dict(node.record.findings)
+    findings[Finding.OVERRIDDEN] = tuple(set(findings.get(Finding.OVERRIDDEN, ())) - spared)
     if node.ready and (unconfirmed := findings.pop(Finding.UNCONFIRMED, ())):
         for kind in (Finding.UNWARNED, Finding.AGENTS_NOT_STOPPED):
             findings[kind] = tuple(n for n in findings.get(kind, ()) if n not in unconfirmed)
     return findings
 
 
-def _opted_out(run: Run) -> bool:
-    # The sweep ignores budgets, so it would override one that we have left standing.
-    return any(setback.refused for setback in run.progress.setbacks.values())
+def _may_sweep(shop: Workshop, run: Run) -> bool:
+    # The sweep would override a budget that we left standing, or stop us before we end the hook.
+    refused = any(setback.refused for setback in run.progress.setbacks.values())
+    barred = refused or run.hosts_us or shop.policy.cordon_only or shop.paused()
+    return shop.policy.final_sweep and not barred

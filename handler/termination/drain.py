@@ -15,7 +15,7 @@ from handler.core.node import Node
 from handler.core.notice import SPOT_LEAD
 from handler.core.plan import Entry, Plan, make_plan
 from handler.core.pod import Budget
-from handler.core.progress import Holds, Moves, Progress, Setback, state_of
+from handler.core.progress import LAST_EFFORT, Holds, Moves, Progress, Setback, state_of
 from handler.core.record import Mark
 from handler.core.verdict import Finding
 from handler.kube.client import KubeError
@@ -50,7 +50,8 @@ class Drain:
         self._steps: list[Step] = []
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._backlog = 0
-        self._acted = False
+        self._asked: set[str] = set()
+        self.hosts_us = False
 
     def wake(self) -> None:
         self._wake.set()
@@ -75,13 +76,14 @@ class Drain:
             with shop.budgets.listening(self._budget_changed):
                 await shop.storm.settle((self.demand.deadline or math.inf) - shop.clock.now())
                 async with shop.pods.follow(self.node.name, self.wake) as pods:
-                    ending = await self._work(pods)
+                    ending = await self._await_pods(pods) or await self._work(pods)
         if ending is not Ending.CANCELLED:
             answers = self.node.ready and ending is not Ending.NODE_DELETED
             self.progress.close(self.plan, kubelet_answers=answers)
             for step in self._steps:
                 step.close()
-        await conclude(shop, self, ending, self._seconds, acted=self._acted)
+        acted = not self._asked.isdisjoint(self.progress.signalled)
+        await conclude(shop, self, ending, self._seconds, acted=acted)
 
     def _look(self) -> Ending | None:
         """Reads the Node again. Gives the ending if that alone ends the drain."""
@@ -97,13 +99,27 @@ class Drain:
         self.demand = demand
         return None
 
-    async def _work(self, pods: NodePods) -> Ending:
-        clock = self._shop.clock
-        patience = clock.now() + _WAIT_FOR_BUDGETS
-        while not pods.listed or (not self._shop.budgets.listed and clock.now() < patience):
-            if ending := self._look():
+    async def _await_pods(self, pods: NodePods) -> Ending | None:
+        """Gives an ending if the drain is over before the node's pods are known."""
+        clock, began = self._shop.clock, self._shop.clock.now()
+        while not pods.listed:
+            ending = self._look()
+            # Even a deleted Node's verdict has to say what was on it.
+            deadline = began if ending else self.demand.deadline or math.inf
+            give_up = max(deadline, began) + LAST_EFFORT
+            if ending is Ending.CANCELLED:
                 return ending
-            await clock.wait(self._wake, patience if pods.listed else None)
+            if clock.now() >= give_up:
+                self.note(Finding.UNWARNED, ["unknown/(the pods could not be listed)"])
+                return ending or Ending.DONE
+            await clock.wait(self._wake, give_up)
+        patience = clock.now() + _WAIT_FOR_BUDGETS
+        while not self._shop.budgets.listed and clock.now() < patience:
+            await clock.wait(self._wake, patience)
+        self.hosts_us = any(pod.path == self._shop.own_pod for pod in pods.by_uid.values())
+        return None
+
+    async def _work(self, pods: NodePods) -> Ending:
         async with asyncio.TaskGroup() as tasks:
             self._replan(pods)
             self._steps = [make(self) for make in self._shop.steps]
@@ -124,12 +140,16 @@ class Drain:
                 return ending
             moves = self._decide(now)
             if moves.done:
+                # The watch can tell of a pod's end before its eviction has been answered.
+                if unanswered := [t for uid, t in self._evictions.items() if self.signalled(uid)]:
+                    await asyncio.wait(unanswered, timeout=1)
                 return Ending.DONE
             for entry, override in moves.evictions:
                 uid = entry.pod.uid
                 if waiting := self._evictions.get(uid):
                     waiting.cancel()
                 self.progress.in_flight[uid] = override
+                self._asked.add(uid)
                 self._evictions[uid] = tasks.create_task(self._remove(uid, override=override))
             soon = now + _REPLAN if self._backlog else math.inf
             await clock.wait(self._wake, min(moves.wake_at, soon))
@@ -171,25 +191,34 @@ class Drain:
         entry = self._entries[uid]
         if entry.needs_fence:
             await self._fence(entry)
-        result = await self._shop.evictor.remove(
-            lambda: self._entries.get(uid, entry),
-            self.demand.deadline or math.inf,
-            override=override,
-        )
+        evictor, path = self._shop.evictor, entry.pod.path
+
+        def latest() -> Entry:
+            return self._entries.get(uid, entry)
+
+        if override:
+            result = await evictor.override(latest, lambda: self._announce_override(entry))
+        else:
+            result = await evictor.evict(latest, self.demand.deadline or math.inf)
         del self.progress.in_flight[uid], self._evictions[uid]
         if result.ending in {"evicted", "overridden"}:
-            self._acted = True
             self.progress.signal(entry, self._shop.clock.now(), self.demand.deadline)
             for observer in self._shop.observers:
                 observer.signalled(self.node, self.demand, entry, result)
         else:
             self._set_back(entry, result, override=override)
-        if result.ending == "overridden":
-            self.note(Finding.OVERRIDDEN, [entry.pod.path])
-            self.note(Finding.BUDGETS, (budget.path for budget in result.budgets))
+        # A delete that got no answer may have landed.
+        answered = result.error is None or result.error.status != 0
+        if override and result.ending != "overridden" and answered:
+            self.progress.spared.add(path)
         self.wake()
-        if result.ending == "overridden":
-            await save_findings(self._shop, self)
+
+    async def _announce_override(self, entry: Entry) -> None:
+        # Written ahead, or a crash would leave the next leader to call the drain clean.
+        self.progress.spared.discard(entry.pod.path)
+        self.note(Finding.OVERRIDDEN, [entry.pod.path])
+        self.note(Finding.BUDGETS, (budget.path for budget in entry.budgets))
+        await save_findings(self._shop, self)
 
     def _set_back(self, entry: Entry, result: Result, *, override: bool) -> None:
         now, pod, refused = self._shop.clock.now(), entry.pod, result.ending == "refused"

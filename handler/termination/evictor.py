@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -77,11 +77,31 @@ class Evictor:
     def busy(self) -> bool:
         return not self._turnstile.idle
 
-    async def remove(self, entry: Callable[[], Entry], urgency: float, *, override: bool) -> Result:
+    async def override(
+        self, latest: Callable[[], Entry], announce: Callable[[], Awaitable[None]]
+    ) -> Result:
+        """Evicts ahead of all others, or else deletes. `announce` precedes a budget's override."""
+        async with self._turnstile.turn(-math.inf):
+            entry = latest()
+            # The budget may have made room since it last refused.
+            tried = await self._evict(entry, _LAST_TRY)
+            if tried.error is None or tried.ending == "gone" or not self._allowed():
+                return tried
+            barred = tried.ending == "refused" or not all(
+                b.allows(entry.pod) for b in tried.budgets
+            )
+            if barred:
+                await announce()
+            grace = entry.grace(self._clock.now())
+            try:
+                await removal.delete(self._kube, entry.pod, grace)
+            except KubeError as error:
+                gone = self._failure(error, tried.budgets).ending == "gone"
+                return Result("gone" if gone else "failed", tried.budgets, error)
+            return Result("overridden" if barred else "evicted", tried.budgets, tried.error, grace)
+
+    async def evict(self, entry: Callable[[], Entry], urgency: float) -> Result:
         """`entry` is read when the pod's turn comes, since the first delete fixes its grace."""
-        if override:
-            async with self._turnstile.turn(-math.inf):
-                return await self._override(entry())
         pod = entry().pod
         budgets = self._budgets.of(pod)
         if not budgets:
@@ -116,20 +136,6 @@ class Evictor:
             return self._failure(error, budgets)
         self._limit = min(self._most, self._limit + 1 / self._limit)
         return Result("evicted", budgets, grace=grace)
-
-    async def _override(self, entry: Entry) -> Result:
-        # The budget may have made room since it last refused.
-        tried = await self._evict(entry, _LAST_TRY)
-        if tried.error is None or tried.ending == "gone" or not self._allowed():
-            return tried
-        grace = entry.grace(self._clock.now())
-        try:
-            await removal.delete(self._kube, entry.pod, grace)
-        except KubeError as error:
-            failure = self._failure(error, tried.budgets)
-            return failure if failure.ending == "gone" else Result("failed", tried.budgets, error)
-        barred = tried.ending == "refused" or not all(b.allows(entry.pod) for b in tried.budgets)
-        return Result("overridden" if barred else "evicted", tried.budgets, tried.error, grace)
 
     def _failure(self, error: KubeError, budgets: tuple[Budget, ...]) -> Result:
         if error.status == 404 or (error.status == 409 and "UID in" in str(error)):
