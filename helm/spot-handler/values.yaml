@@ -61,10 +61,11 @@ strategy:
 podDisruptionBudget:
   enabled: true
 priorityClassName: system-cluster-critical
-# No CPU limit: throttling would come just when many nodes go at once.
+# docs/install.md has the measurements. No CPU limit: throttling would come just when many nodes
+# go at once.
 resources:
   requests:
-    cpu: 50m
+    cpu: 100m
     memory: 192Mi
   limits:
     memory: 1Gi
@@ -77,7 +78,7 @@ nodeSelector:
 tolerations:
   - key: CriticalAddonsOnly
     operator: Exists
-# Empty means: prefer on-demand nodes, and a node with no other replica.
+# Empty means: prefer on-demand nodes.
 affinity: {}
 # Empty means: prefer different nodes and zones.
 topologySpreadConstraints: []

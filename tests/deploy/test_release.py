@@ -3,9 +3,10 @@
 import pytest
 
 from handler.kube.client import KubeError
-from handler.lab.api import ALL_NAMESPACES, KINDS
+from handler.lab.processes import run
+from handler.lab.programs import find_program
 from handler.lab.waiting import eventually
-from tests.deploy.chart import Release
+from tests.deploy.chart import Release, render
 
 CONTROL_PLANE = "node-role.kubernetes.io/control-plane"
 ON_THE_CONTROL_PLANE = {
@@ -60,6 +61,18 @@ async def until_fenced(cluster, node):
         return answer.value.status == 403
 
     await eventually(denied, f"a binding to {node} to be denied")
+
+
+async def is_gone(cluster):
+    """Whether no object of the release, or made for it, is left."""
+    kinds = ",".join([*await render(), "ReplicaSet", "Pod"])
+    return not await run(
+        await find_program("kubectl"),
+        *("--kubeconfig", cluster.control_plane.kubeconfig, "--namespace", cluster.namespace),
+        *("get", kinds, "--selector", "app.kubernetes.io/name=spot-handler"),
+        "--output=jsonpath={..uid}",  # by name, 1.30 prints an empty list as an object
+        f"--cache-dir={cluster.lab.directory}/kubectl",
+    )
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
@@ -133,14 +146,8 @@ async def test_uninstalling_leaves_nothing_blocking_and_the_fence_works_after_a_
         await refusal(cluster, "app=agent", f"spot-handler has fenced node {node.name}")
         assert cluster.pods("agent", node=node) == [agent]
 
+        assert not await is_gone(cluster)
         await release.uninstall()
         await eventually(lambda node=node: cluster.pods("agent", node=node)[1:], "its successor")
 
-    async def nothing_is_left():
-        ours = "app.kubernetes.io/instance=spot-handler"
-        listable = KINDS.keys() - {"SubjectAccessReview"}
-        return not any(
-            [await cluster.api.items(kind, ALL_NAMESPACES, labels=ours) for kind in listable]
-        )
-
-    await eventually(nothing_is_left, "every object of the release to go")
+    await eventually(lambda: is_gone(cluster), "every object of the release to go")

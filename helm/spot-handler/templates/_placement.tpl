@@ -10,22 +10,18 @@ nodeAffinity:
           - {key: karpenter.sh/capacity-type, operator: NotIn, values: [spot]}
           - {key: node-role.kubernetes.io/spot-worker, operator: DoesNotExist}
           - {key: node.kubernetes.io/lifecycle, operator: NotIn, values: [spot]}
-podAntiAffinity:
-  preferredDuringSchedulingIgnoredDuringExecution:
-    - weight: 100
-      podAffinityTerm:
-        topologyKey: kubernetes.io/hostname
-        labelSelector:
-          matchLabels:
-            {{- include "spot-handler.selector" . | nindent 12 }}
 {{- end -}}
 
-{{/* Anti-affinity counts a pod that is on its way out; these do not, so an upgrade stays spread. */}}
+{{/*
+Only pods of one revision count. Anti-affinity would count the pod being replaced too, and so push
+its successor out of a zone that has one node.
+*/}}
 {{- define "spot-handler.spread" -}}
 {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
 - topologyKey: {{ . }}
   maxSkew: 1
   whenUnsatisfiable: ScheduleAnyway
+  matchLabelKeys: [pod-template-hash]
   labelSelector:
     matchLabels:
       {{- include "spot-handler.selector" $ | nindent 6 }}
