@@ -19,7 +19,17 @@ Parameters:
   LaunchHookName:
     Type: String
     Default: ""
-    Description: A launch hook that those groups already have, if the handler is to complete it.
+    AllowedPattern: "[A-Za-z0-9_/-]{0,255}"
+    Description: >-
+      If set, those groups also get a launch hook of this name, which keeps an instance out of
+      service until its Node is Ready. The chart then needs settings.launchHooks.
+  LaunchHookDefaultResult:
+    Type: String
+    Default: CONTINUE
+    AllowedValues: [CONTINUE, ABANDON]
+    Description: >-
+      What becomes of an instance whose launch hook times out. ABANDON replaces it, also while the
+      handler is absent.
   PodIdentityClusterName:
     Type: String
     Default: ""
@@ -52,10 +62,14 @@ Rules:
     Assertions:
       - Assert: !Or [!Equals [!Ref PodIdentityClusterName, ""], !Equals [!Ref OidcProviderArn, ""]]
         AssertDescription: Set PodIdentityClusterName or OidcProviderArn, not both.
+  TwoHookNames:
+    Assertions:
+      - Assert: !Not [!Equals [!Ref HookName, !Ref LaunchHookName]]
+        AssertDescription: LaunchHookName must differ from HookName, or it would replace that hook.
 
 Conditions:
   HasGroups: !Not [!Equals [!Join ["", !Ref AutoScalingGroupNames], ""]]
-  HasLaunchHook: !Not [!Equals [!Ref LaunchHookName, ""]]
+  HasLaunchHook: !And [!Condition HasGroups, !Not [!Equals [!Ref LaunchHookName, ""]]]
   HasOtherSenders: !Not [!Equals [!Join ["", !Ref OtherSenderArns], ""]]
   UsesPodIdentity: !Not [!Equals [!Ref PodIdentityClusterName, ""]]
   UsesIrsa: !Not [!Equals [!Ref OidcProviderArn, ""]]
@@ -75,8 +89,8 @@ Resources:
       SqsManagedSseEnabled: true
       RedrivePolicy:
         deadLetterTargetArn: !GetAtt DeadLetters.Arn
-        # The most that SQS allows: a good notice comes back for as long as the API server is down.
-        maxReceiveCount: 1000
+        # An outage spends no receives. An unreadable message gets here in under four hours.
+        maxReceiveCount: 20
 
   DeadLetters:
     Type: AWS::SQS::Queue
@@ -177,7 +191,7 @@ Resources:
   Fn::ForEach::Hooks:
     - Group
     - !Ref AutoScalingGroupNames
-    - Hook&{Group}:
+    - TerminateHook&{Group}:
         Type: AWS::AutoScaling::LifecycleHook
         Condition: HasGroups
         # A hook must not hold an instance before its event can reach the queue.
@@ -189,6 +203,16 @@ Resources:
           # An absent handler delays a termination by five minutes. A live one heartbeats.
           HeartbeatTimeout: 300
           DefaultResult: CONTINUE
+      LaunchHook&{Group}:
+        Type: AWS::AutoScaling::LifecycleHook
+        Condition: HasLaunchHook
+        DependsOn: QueuePolicy
+        Properties:
+          AutoScalingGroupName: !Ref Group
+          LifecycleHookName: !Ref LaunchHookName
+          LifecycleTransition: autoscaling:EC2_INSTANCE_LAUNCHING
+          HeartbeatTimeout: 300
+          DefaultResult: !Ref LaunchHookDefaultResult
 
   Policy:
     Type: AWS::IAM::ManagedPolicy

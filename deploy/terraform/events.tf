@@ -68,3 +68,22 @@ resource "aws_autoscaling_lifecycle_hook" "terminate" {
   # A hook must not hold an instance before its event can reach the queue.
   depends_on = [aws_cloudwatch_event_target.queue]
 }
+
+resource "aws_autoscaling_lifecycle_hook" "launch" {
+  for_each = var.launch_hook_name == "" ? {} : var.autoscaling_groups
+
+  name                   = var.launch_hook_name
+  autoscaling_group_name = each.value
+  lifecycle_transition   = "autoscaling:EC2_INSTANCE_LAUNCHING"
+  heartbeat_timeout      = 300
+  default_result         = var.launch_hook_default_result
+
+  depends_on = [aws_cloudwatch_event_target.queue]
+
+  lifecycle {
+    precondition {
+      condition     = var.launch_hook_name != var.hook_name
+      error_message = "The launch_hook_name must differ from hook_name, or it would replace that hook."
+    }
+  }
+}

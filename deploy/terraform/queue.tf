@@ -23,8 +23,8 @@ resource "aws_sqs_queue" "notices" {
   sqs_managed_sse_enabled = true
   redrive_policy = jsonencode({
     deadLetterTargetArn = "${local.arn.sqs}:${aws_sqs_queue.dead_letters.name}"
-    # The most that SQS allows: a good notice comes back for as long as the API server is down.
-    maxReceiveCount = 1000
+    # An outage spends no receives. An unreadable message gets here in under four hours.
+    maxReceiveCount = 20
   })
   tags = var.tags
 }

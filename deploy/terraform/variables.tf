@@ -23,9 +23,20 @@ variable "hook_name" {
 }
 
 variable "launch_hook_name" {
-  description = "A launch hook that those groups already have, if the handler is to complete it."
+  description = "If set, those groups also get a launch hook of this name, which keeps an instance out of service until its Node is Ready. The chart then needs settings.launchHooks."
   type        = string
   default     = ""
+}
+
+variable "launch_hook_default_result" {
+  description = "What becomes of an instance whose launch hook times out. ABANDON replaces it, also while the handler is absent."
+  type        = string
+  default     = "CONTINUE"
+
+  validation {
+    condition     = contains(["CONTINUE", "ABANDON"], var.launch_hook_default_result)
+    error_message = "The result must be CONTINUE or ABANDON."
+  }
 }
 
 variable "pod_identity" {

@@ -103,6 +103,7 @@ class Evaluation:
             "Fn::Select": lambda index, items: items[index],
             "Fn::Equals": lambda left, right: left == right,
             "Fn::Not": lambda holds: not holds,
+            "Fn::And": lambda *each: all(each),
             "Fn::Or": lambda *each: any(each),
         }
         values = {key: self.value(item) for key, item in node.items()}

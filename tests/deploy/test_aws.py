@@ -128,9 +128,10 @@ def test_without_groups_there_is_no_hook_no_rule_for_one_and_no_right_to_one(mad
 
 def test_an_absent_handler_holds_an_instance_for_five_minutes_and_no_more(made):
     assert made["irsa"].hooks == {
-        ("workers-a", "spot-handler", "autoscaling:EC2_INSTANCE_TERMINATING", 300, "CONTINUE")
+        ("workers-a", "spot-handler", "autoscaling:EC2_INSTANCE_TERMINATING", 300, "CONTINUE"),
+        ("workers-a", "await-node", "autoscaling:EC2_INSTANCE_LAUNCHING", 300, "CONTINUE"),
     }
-    assert {group for group, *_ in made["hooks"].hooks} == set(GROUPS)
+    assert {hook[:2] for hook in made["hooks"].hooks} == {(each, "drain-node") for each in GROUPS}
 
 
 @pytest.mark.parametrize(("name", "others"), [("bare", None), ("hooks", None), ("irsa", [SENDER])])
