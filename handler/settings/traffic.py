@@ -48,3 +48,13 @@ class TrafficSettings(SettingsGroup):
                 f"{variable('exclude_from_load_balancers')} or {variable('deregister')}"
             )
         return self
+
+    @model_validator(mode="after")
+    def _sees_the_cluster(self) -> Self:
+        for name in ("surge", "capacity_hold"):
+            if getattr(self, name) and getattr(self, "source", "") == "metadata":
+                raise ValueError(
+                    f"{variable(name)} needs the queue, and {variable('source')} is metadata, "
+                    "where a replica knows only its own node: remove one"
+                )
+        return self

@@ -4,11 +4,19 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
+from handler.aws.balancers import Balancers
 from handler.aws.ec2 import Ec2
 from handler.aws.service import Aws
 from handler.kube.client import KubeClient
+from handler.kube.families import Families
 from handler.settings import Settings
+from handler.termination.aftermath import Aftermath
+from handler.termination.balancers import Deregistration, Lead, Scanner
+from handler.termination.capacity import CapacityHold, Loss, Losses, Rooms
 from handler.termination.steps import StepFactory
+from handler.termination.strays import Strays
+from handler.termination.surge import Surge, SurgeIsOff
+from handler.termination.volumes import Detachment, Volumes
 from handler.termination.workshop import Workshop
 
 Job = Callable[[], Coroutine[Any, Any, None]]
@@ -25,4 +33,31 @@ class Parts:
 def optional_parts(
     settings: Settings, shop: Workshop, kube: KubeClient, aws: Aws, ec2: Ec2
 ) -> Parts:
-    return Parts()
+    clock, losses = shop.clock, Losses()
+    parts = Parts(steps=[lambda site: Loss(site, losses)])
+    if settings.surge:
+        families, wait = Families(kube), settings.surge_wait
+        parts.steps.append(lambda site: Surge(site, shop, families, wait))
+        parts.jobs.append(families.run)
+        parts.leader_jobs.append(Strays(shop, families, wait).lead)
+    else:
+        parts.steps.append(SurgeIsOff)
+    if settings.load_balancer_lead:
+        parts.steps.append(lambda site: Lead(site, clock, settings.load_balancer_lead))
+    if settings.deregister:
+        scanner = Scanner(shop, Balancers(aws), settings.deregister_types)
+        parts.steps.append(lambda site: Deregistration(site, scanner))
+        parts.leader_jobs.append(scanner.lead)
+    if settings.wait_for_volumes:
+        volumes = Volumes(kube, clock, settings.volume_wait)
+        parts.steps.append(lambda site: Detachment(site, volumes))
+        parts.jobs.append(volumes.attachments.run)
+        parts.leader_jobs.append(volumes.lead)
+    if settings.when_down != "nothing":
+        aftermath = Aftermath(shop, kube, ec2, delete=settings.when_down == "delete")
+        parts.leader_jobs.append(aftermath.lead)
+    if settings.capacity_hold:
+        rooms = Rooms(kube)
+        parts.steps.append(lambda site: CapacityHold(site, rooms, clock, settings.capacity_hold))
+        parts.leader_jobs.append(rooms.lead)
+    return parts

@@ -1,0 +1,12 @@
+"""Reads an object that may not exist."""
+
+from handler.kube.client import Json, KubeClient, KubeError, Lane
+
+
+async def find(kube: KubeClient, path: str) -> Json | None:
+    try:
+        return await kube.request("GET", path, lane=Lane.READ)
+    except KubeError as error:
+        if error.status == 404:
+            return None
+        raise

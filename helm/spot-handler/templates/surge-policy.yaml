@@ -1,0 +1,62 @@
+{{- if (.Values.settings | default dict).surge }}
+{{- $name := printf "%s-surge" (include "spot-handler.fullname" .) }}
+{{- $user := printf "system:serviceaccount:%s:%s" .Release.Namespace (include "spot-handler.serviceAccount" .) }}
+# The right to patch a pod is the right to change its image. This leaves the daemon only what a
+# surge needs: to move the pod's hash between two labels, and to write one annotation.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "spot-handler.labels" . | nindent 4 }}
+    app.kubernetes.io/component: surge
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [UPDATE]
+        resources: [pods]
+  matchConditions:
+    - name: the-daemon
+      expression: {{ printf "request.userInfo.username == %s" (toJson $user) | quote }}
+  variables:
+    - name: labels
+      expression: "[object, oldObject].map(o, o.metadata.?labels.orValue({}))"
+    - name: annotations
+      expression: "[object, oldObject].map(o, o.metadata.?annotations.orValue({}))"
+    - name: homes
+      expression: "['pod-template-hash', 'spot-handler/released']"
+    - name: hashes
+      expression: variables.labels.map(l, variables.homes.filter(k, k in l).map(k, l[k]))
+  validations:
+    - expression: >-
+        object.spec == oldObject.spec &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+        object.metadata.?finalizers == oldObject.metadata.?finalizers
+      message: spot-handler may not change a pod's spec, owners or finalizers
+      reason: Forbidden
+    - expression: >-
+        variables.hashes[0] == variables.hashes[1] &&
+        variables.labels.all(l, l.all(k,
+          k in variables.homes || variables.labels[0][?k] == variables.labels[1][?k]))
+      message: spot-handler may only move pod-template-hash to spot-handler/released, and back
+      reason: Forbidden
+    - expression: >-
+        variables.annotations.all(a, a.all(k,
+          k == 'spot-handler/release' || variables.annotations[0][?k] == variables.annotations[1][?k]))
+      message: spot-handler may change no annotation but spot-handler/release
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "spot-handler.labels" . | nindent 4 }}
+    app.kubernetes.io/component: surge
+spec:
+  policyName: {{ $name }}
+  validationActions: [Deny]
+{{- end }}
