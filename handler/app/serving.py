@@ -38,7 +38,7 @@ async def serve(
             region = region_of(settings.queue_url) if queued else ""
             aws = await stack.enter_async_context(connect_aws(region, clock))
             client = ReadOnlyClient if settings.dry_run else KubeClient
-            kube = await stack.enter_async_context(client.connect())
+            kube = await stack.enter_async_context(client.connect(clock=clock))
             daemon = Daemon(settings, policy or settings.policy, kube, aws, clock)
             wire_draining(daemon)
             (wire_queue if queued else wire_metadata)(daemon)

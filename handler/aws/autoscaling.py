@@ -3,6 +3,7 @@
 import asyncio
 import re
 import time
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,7 +40,9 @@ class AutoScaling:
         self._service = aws.service("autoscaling")
         self._states = Batcher(self._describe_states, 50)
         self._timeouts: dict[str, tuple[float, dict[str, Timeouts] | AwsError]] = {}
-        self._describing = asyncio.Lock()
+        self._describing: weakref.WeakValueDictionary[str, asyncio.Lock] = (
+            weakref.WeakValueDictionary()
+        )
 
     async def heartbeat(self, action: Action) -> bool:
         """False if the action, its hook or its group is no more."""
@@ -70,14 +73,15 @@ class AutoScaling:
 
     async def timeouts(self, action: Action) -> Timeouts | None:
         """One call serves all of a group's instances, also when it fails."""
-        async with self._describing:
+        async with self._describing.setdefault(action.group, asyncio.Lock()):
             now = time.monotonic()
             self._timeouts = {g: kept for g, kept in self._timeouts.items() if now < kept[0]}
             if action.group not in self._timeouts:
-                self._timeouts[action.group] = await self._describe_hooks(action.group)
+                described = await self._describe_hooks(action.group)
+                self._timeouts[action.group] = described
             hooks = self._timeouts[action.group][1]
         if isinstance(hooks, AwsError):
-            raise hooks
+            raise hooks.with_traceback(None)
         return hooks.get(action.hook)
 
     async def state(self, instance: str) -> str | None:
@@ -90,7 +94,7 @@ class AutoScaling:
                 "DescribeLifecycleHooks", routine=_is_gone, AutoScalingGroupName=group
             )
         except AwsError as error:
-            return time.monotonic() + (_REMEMBER if error.kind == "denied" else 1), error
+            return time.monotonic() + (_REMEMBER if error.forbidden else 2), error
         return time.monotonic() + _REMEMBER, {
             hook["LifecycleHookName"]: Timeouts(hook["HeartbeatTimeout"], hook["GlobalTimeout"])
             for hook in answer.get("LifecycleHooks", ())

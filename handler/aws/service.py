@@ -14,6 +14,7 @@ from aiobotocore.session import get_session
 from botocore import exceptions, xform_name
 
 from handler import __version__
+from handler.aws.credentials import Session
 from handler.aws.errors import AwsError
 from handler.core.times import read_time
 from handler.telemetry import metrics
@@ -66,11 +67,12 @@ class Service:
     ) -> dict[str, Any]:
         """An error that is `routine` is raised too, but not counted."""
         metrics.API_REQUESTS.labels(self._name).inc()
+        sent = time.monotonic()
         try:
+            # Before its turn and its timeout: getting them can take longer than any one call.
+            await self._aws.session.credentials.get_frozen_credentials()
             async with self._turns:
-                # A credential provider's own retries can take longer than any one call.
-                async with asyncio.timeout(20):
-                    client = await self._connected()
+                client = await self._connected()
                 sent = time.monotonic()
                 async with asyncio.timeout(timeout):
                     answer: dict[str, Any] = await getattr(client, xform_name(operation))(
@@ -78,21 +80,24 @@ class Service:
                     )
         except Exception as cause:  # botocore's parsers and providers share no base class
             error = _translated(cause, f"{self._name}:{operation}")
+            if getattr(cause, "operation_name", "") == operation:
+                self._set_clock(getattr(cause, "response", {}), sent)
             if not routine(error):
                 metrics.API_ERRORS.labels(self._name, error.kind).inc()
             raise error from cause
-        with contextlib.suppress(KeyError, ValueError):
-            date = read_time(answer["ResponseMetadata"]["HTTPHeaders"]["date"])
-            if self._name == "sqs":
-                self._aws.clock.correct(date, sent, time.monotonic())
+        self._set_clock(answer, sent)
         return answer
+
+    def _set_clock(self, answer: dict[str, Any], sent: float) -> None:
+        # From one service only, so that two cannot pull it to and fro.
+        if self._name == "sqs":
+            with contextlib.suppress(KeyError, ValueError):
+                date = read_time(answer["ResponseMetadata"]["HTTPHeaders"]["date"])
+                self._aws.clock.correct(date, sent, time.monotonic())
 
     async def _connected(self) -> Any:
         async with self._lock:
             if self._client is None:
-                # A client made without credentials would never look for them again.
-                if await self._aws.session.get_credentials() is None:
-                    raise exceptions.NoCredentialsError
                 config = AioConfig(
                     retries={"total_max_attempts": 1},
                     connect_timeout=3,
@@ -114,7 +119,8 @@ class Aws:
     def __init__(self, region: str, clock: Clock, clients: contextlib.AsyncExitStack) -> None:
         self.clock = clock
         self.clients = clients
-        self.session = get_session()
+        self.session = Session()
+        clients.push_async_callback(self.session.credentials.close)
         # On the session, so that the STS client of IRSA is regional too.
         self.session.set_config_variable("region", region)
 
@@ -149,14 +155,15 @@ def _translated(error: Exception, action: str) -> AwsError:
 def _refusal(error: Any, action: str) -> AwsError:
     details = error.response.get("Error", {})
     code, text = str(details.get("Code") or ""), excerpt(str(details.get("Message") or ""))
-    if error.operation_name.startswith("AssumeRole"):
+    if of_role := error.operation_name.startswith("AssumeRole"):
         action = f"sts:{error.operation_name}"
     # The batch forms are granted by the single ones.
     right = action.removesuffix("Batch")
     if _THROTTLED.search(code):
         return AwsError(f"{action} is throttled", "throttled", code)
     if _DENIED.search(code):
-        return AwsError(f"AWS denies {right}: allow it to this role ({text})", "denied", code)
+        message = f"AWS denies {right}: allow it to this role ({text})"
+        return AwsError(message, "denied", code, forbidden=not of_role)
     if _BAD_CREDENTIALS.search(code):
         # The text can quote the signed request, session token included.
         return AwsError(f"AWS rejects the credentials for {action} ({code})", "denied", code)

@@ -8,10 +8,10 @@ import structlog
 from handler.aws.errors import AwsError
 from handler.aws.queue import Queue
 from handler.core.envelope import UnreadableError
-from handler.core.messages import Launching, News, Reading, Running, read_message
-from handler.core.notice import Cause
+from handler.core.messages import Going, Launching, News, Reading, Running, Withdrawn, read_message
+from handler.core.notice import LONGEST_HOOK
 from handler.core.policy import Policy
-from handler.intake.courier import Courier
+from handler.intake.courier import Courier, action_of
 from handler.intake.inbox import Delivery, Disposal
 from handler.telemetry import metrics
 from handler.telemetry.logs import excerpt
@@ -80,7 +80,8 @@ def _issued(news: News) -> float:
 
 
 def _of_use(news: News, now: float) -> bool:
-    if isinstance(news, Launching) or now - _issued(news) < _UNCLAIMED:
-        return True
-    lasting = {Cause.LIFECYCLE_HOOK, Cause.MAINTENANCE, Cause.REBALANCE}
-    return not isinstance(news, Running) and news.notice.cause in lasting
+    """Whether its owner could still act on it."""
+    if action_of(news):
+        return now < _issued(news) + LONGEST_HOOK
+    expires = news.notice.expires if isinstance(news, Going | Withdrawn) else None
+    return now < max(expires or 0, _issued(news) + _UNCLAIMED)

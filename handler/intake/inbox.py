@@ -21,6 +21,8 @@ from handler.telemetry.clock import Clock
 log = structlog.get_logger()
 
 VISIBILITY = 8
+# For a role that may not renew it, as with the policies written for other handlers.
+_UNRENEWED_VISIBILITY = 60
 MOST_HELD = 5000
 _RENEW_AFTER = 2.5
 _POLLERS = 2
@@ -56,6 +58,7 @@ class Inbox:
         self._wake = asyncio.Event()
         self._last_attempt = time.monotonic()
         self._complained = ""
+        self._visibility = VISIBILITY
         self.ever_polled = False
         self.problem: AwsError | None = AwsError("not polled yet")
         metrics.MESSAGES_HELD.set_function(lambda: len(self._held))
@@ -87,7 +90,7 @@ class Inbox:
             try:
                 # A short poll shows at once whether the queue can be read again.
                 wait = 0 if self.problem else LONGEST_POLL
-                messages = await self._queue.receive(wait, VISIBILITY)
+                messages = await self._queue.receive(wait, self._visibility)
             except AwsError as error:
                 pause = backoff.failed()
                 if str(error) != str(self.problem) or backoff.failures % 16 == 0:
@@ -153,10 +156,13 @@ class Inbox:
                 seconds = [(d.disposal or 0) if d.settled else VISIBILITY for d in batch]
                 receipts = [message.receipt for message, _ in sent]
                 again = await self._queue.hide(list(zip(receipts, seconds, strict=True)))
+                self._visibility = VISIBILITY
         except AwsError as error:
             if str(error) != self._complained:
                 log.warning("cannot settle messages", error=str(error))
             self._complained, again = str(error), set(range(len(batch)))
+            if error.forbidden and not delete:
+                self._visibility, again = _UNRENEWED_VISIBILITY, set()
         for position, delivery in enumerate(batch):
             message, settled = sent[position]
             if position not in again:

@@ -39,7 +39,7 @@ class Staleness:
         try:
             instance = await self._ec2.instance(node.instance)
         except AwsError as error:
-            if error.kind != "denied" and node.ready:
+            if not error.forbidden and node.ready:
                 raise
             instance = None
         # Failing EC2's word, a Node that is Ready so long after its deadline has survived it.

@@ -1,17 +1,21 @@
 """Finds the API server and keeps its credentials fresh."""
 
 import asyncio
+import contextlib
 import os
 import ssl
-import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, Self
 
+import structlog
 from kubernetes_asyncio import config
 from kubernetes_asyncio.client import Configuration
 
 from handler.kube.errors import KubeError
+from handler.telemetry.logs import excerpt
+
+log = structlog.get_logger()
 
 _RENEW_EVERY = 30.0
 _RENEW_TIMEOUT = 15.0
@@ -20,20 +24,19 @@ _RENEW_TIMEOUT = 15.0
 class Access:
     """In a pod, its service account; elsewhere, the kubeconfig."""
 
-    def __init__(self, configuration: Any, load: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, configuration: Any, load: Callable[[bool], Awaitable[None]]) -> None:
         self._configuration = configuration
         self._load = load
-        self._loaded = time.monotonic()
-        self._lock = asyncio.Lock()
+        self._rejected = asyncio.Event()
         self.server: str = configuration.host.rstrip("/")
         self.server_name: str | None = configuration.tls_server_name
         self.proxy: str | None = configuration.proxy
         self.tls = _tls_context(configuration)
 
     @classmethod
-    async def find(cls, kubeconfig: Path | None = None) -> Self:
+    async def find(cls, kubeconfig: Path | None = None, context: str | None = None) -> Self:
         configuration = Configuration()
-        in_pod = kubeconfig is None and bool(os.environ.get("KUBERNETES_SERVICE_HOST"))
+        in_pod = not (kubeconfig or context) and bool(os.environ.get("KUBERNETES_SERVICE_HOST"))
         has_token = await asyncio.to_thread(
             os.path.exists, config.incluster_config.SERVICE_TOKEN_FILENAME
         )
@@ -41,49 +44,54 @@ class Access:
         file = str(kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config")
         loader: Any = None
 
-        async def load() -> None:
+        async def load(afresh: bool) -> None:  # noqa: FBT001 - a callback
             nonlocal loader
             if in_pod:
                 config.load_incluster_config(
                     client_configuration=configuration, try_refresh_token=False
                 )
-            elif getattr(loader, "exec_plugin_expiry", None):
+            elif getattr(loader, "exec_plugin_expiry", None) and not afresh:
                 # Runs the plugin only when its last token is about to expire.
                 await loader.load_from_exec_plugin()
                 configuration.api_key["BearerToken"] = loader.token
             else:
                 loader = await config.load_kube_config(
-                    file, client_configuration=configuration, persist_config=False
+                    file, context, client_configuration=configuration, persist_config=False
                 )
 
         try:
             async with asyncio.timeout(_RENEW_TIMEOUT):
-                await load()
+                await load(afresh=True)
             return cls(configuration, load)
         except Exception as error:  # the loaders raise whatever their files and plugins do
             source = "the pod's service account" if in_pod else f"the kubeconfig {file}"
-            reason = " ".join(str(error).split())[:200] or type(error).__name__
+            reason = excerpt(" ".join(str(error).split())) or type(error).__name__
             raise KubeError(
                 f"cannot use {source} ({reason}): run in a pod with a service account token, "
                 "or set KUBECONFIG"
             ) from error
 
-    async def authorization(self) -> str | None:
-        """The header's value. While one caller renews it, the others use the last one."""
-        if time.monotonic() - self._loaded > _RENEW_EVERY and not self._lock.locked():
-            async with self._lock:
-                try:
-                    async with asyncio.timeout(_RENEW_TIMEOUT):
-                        await self._load()
-                except Exception:  # noqa: BLE001, S110 - the old token serves until a 401 says why
-                    pass
-                self._loaded = time.monotonic()
+    @property
+    def authorization(self) -> str | None:
         header: str | None = self._configuration.api_key.get("BearerToken")
         return header.strip() if header else None
 
     def rejected(self) -> None:
-        """Renew at the next request, but no more than once a second."""
-        self._loaded = min(self._loaded, time.monotonic() - _RENEW_EVERY + 1)
+        self._rejected.set()
+
+    async def keep_fresh(self) -> None:
+        """Runs beside the requests, so that a slow plugin holds none of them up."""
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._rejected.wait(), _RENEW_EVERY)
+            try:
+                async with asyncio.timeout(_RENEW_TIMEOUT):
+                    await self._load(self._rejected.is_set())
+            except Exception as error:  # noqa: BLE001 - the old token serves meanwhile
+                # Its text can quote the file, token and all.
+                log.warning("cannot renew the Kubernetes token", error=type(error).__name__)
+            self._rejected.clear()
+            await asyncio.sleep(1)
 
 
 def _tls_context(configuration: Any) -> ssl.SSLContext:

@@ -5,8 +5,9 @@ raw JSON, and its one pool would let evictions hold up a cordon, so requests go 
 """
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any, Self
@@ -15,9 +16,11 @@ import aiohttp
 import orjson
 
 from handler import __version__
+from handler.core.times import read_time
 from handler.kube.access import Access
 from handler.kube.errors import KubeError
 from handler.telemetry import metrics
+from handler.telemetry.clock import Clock
 
 __all__ = ["MERGE_PATCH", "Json", "KubeClient", "KubeError", "Lane"]
 
@@ -44,7 +47,10 @@ _CONNECTIONS = {Lane.LEASE: 2, Lane.CONTROL: 24, Lane.READ: 8, Lane.EVENT: 4}
 
 
 class KubeClient:
-    def __init__(self, access: Access, sessions: Mapping[Lane, aiohttp.ClientSession]) -> None:
+    def __init__(
+        self, access: Access, sessions: Mapping[Lane, aiohttp.ClientSession], clock: Clock | None
+    ) -> None:
+        self._clock_to_set = clock
         self._access = access
         self._sessions = sessions
         self._turns = {lane: asyncio.Semaphore(_CONNECTIONS.get(lane, 10_000)) for lane in Lane}
@@ -52,9 +58,15 @@ class KubeClient:
 
     @classmethod
     @asynccontextmanager
-    async def connect(cls, kubeconfig: Path | None = None) -> AsyncIterator[Self]:
-        access = await Access.find(kubeconfig)
+    async def connect(
+        cls, kubeconfig: Path | None = None, context: str | None = None, clock: Clock | None = None
+    ) -> AsyncIterator[Self]:
+        """The first answer sets `clock`: a drain may resume before AWS has told the time."""
+        access = await Access.find(kubeconfig, context)
         async with AsyncExitStack() as stack:
+            renewing = asyncio.create_task(access.keep_fresh(), name="renew the token")
+            stack.push_async_callback(asyncio.wait, [renewing])
+            stack.callback(renewing.cancel)
             sessions = {
                 lane: await stack.enter_async_context(
                     aiohttp.ClientSession(
@@ -67,7 +79,7 @@ class KubeClient:
                 )
                 for lane in Lane
             }
-            yield cls(access, sessions)
+            yield cls(access, sessions, clock)
 
     async def request(  # noqa: PLR0913 - each is a part of an HTTP request
         self,
@@ -128,9 +140,10 @@ class KubeClient:
         lane: Lane,
         timeout: float,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        if authorization := await self._access.authorization():
+        if authorization := self._access.authorization:
             headers["Authorization"] = authorization
         _REQUESTS.inc()
+        sent = time.monotonic()
         try:
             async with (
                 asyncio.timeout(timeout),
@@ -151,6 +164,11 @@ class KubeClient:
                     raise _counted(
                         KubeError.from_answer(response.status, await response.read(), retry_after)
                     )
+                if clock := self._clock_to_set:
+                    with suppress(ValueError):
+                        date = read_time(response.headers.get("Date"))
+                        clock.correct(date, sent, time.monotonic())
+                        self._clock_to_set = None
                 yield response
         except (TimeoutError, aiohttp.ClientError, OSError, orjson.JSONDecodeError) as error:
             reason = str(error) or f"no answer in {timeout:g} s"

@@ -25,6 +25,7 @@ LEAVING = "spot-handler/leader-leaving"
 DURATION = 7
 _TRUSTED_FOR = 6.0
 _PERIOD = 1.0
+_LOOK_EVERY = 0.75
 
 
 class Election:
@@ -63,7 +64,7 @@ class Election:
                     await self._term(lead)
                 else:
                     left = self._time_left()
-                    await asyncio.sleep(left if 0 < left < _PERIOD else _PERIOD)
+                    await asyncio.sleep(left if 0 < left < _LOOK_EVERY else _LOOK_EVERY)
         finally:
             await self._resign()
 
@@ -72,16 +73,19 @@ class Election:
         async with asyncio.TaskGroup() as tasks:
             work = tasks.create_task(lead(), name="leader")
             while self.leading:
+                left = self._leads_until - time.monotonic()
+                # Counted from the last renewal's sending, so that a slow answer costs no more.
+                due_in = left - (_TRUSTED_FOR - _PERIOD)
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(self._leads_until - time.monotonic()):
-                        await asyncio.sleep(_PERIOD / 4 if self.problem else _PERIOD)
+                    async with asyncio.timeout(left):
+                        await asyncio.sleep(_PERIOD / 4 if self.problem else due_in)
                         await self._attempt()
             work.cancel()
         log.warning("no longer leading", identity=self._identity)
 
     async def _attempt(self) -> None:
         try:
-            if not self.leading or self.problem:
+            if not self.leading:
                 await self._read()
             try:
                 await self._claim()

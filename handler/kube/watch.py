@@ -89,7 +89,9 @@ class Watch:
         async with self._kube.stream(self._path, params, _SPAN + _STALL) as events:
             self.problem = None
             async for event in events:
-                item = event["object"]
+                item = event.get("object")
+                if not isinstance(item, dict):
+                    raise KubeError("something other than the API server answered the watch")
                 if event["type"] == "ERROR":
                     causes = (item.get("details") or {}).get("causes", ())
                     raise KubeError(

@@ -1,0 +1,88 @@
+"""Renews the role's credentials beside the calls that use them.
+
+Left alone, the SDK renews inside a call. While STS stalls, that call times out; and ten minutes
+before the credentials expire, every call fails although AWS would still accept them.
+"""
+
+import asyncio
+import time
+from typing import Any
+
+import structlog
+from aiobotocore.session import AioSession
+from botocore.exceptions import NoCredentialsError
+
+from handler.core.backoff import Backoff
+from handler.telemetry.logs import excerpt
+
+log = structlog.get_logger()
+
+_LOOK_EVERY = 1.0
+_RENEWAL_TIMEOUT = 15.0
+
+
+class Credentials:
+    """Stands in for the SDK's credentials, and gives out the last good ones until they expire."""
+
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+        self._source: Any = None
+        self._frozen: Any = None
+        self._failure: BaseException = NoCredentialsError()
+        self._renewal: asyncio.Task[None] | None = None
+        self._next_look = 0.0
+        self._backoff = Backoff(0.5, 10)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._source, name)
+
+    async def get_frozen_credentials(self) -> Any:
+        idle = self._renewal is None or self._renewal.done()
+        if idle and time.monotonic() >= self._next_look:
+            self._renewal = asyncio.create_task(self._renew(), name="renew AWS credentials")
+        if not self._usable() and self._renewal:
+            await asyncio.wait([self._renewal])
+        if not self._usable():
+            raise self._failure.with_traceback(None)
+        return self._frozen
+
+    async def close(self) -> None:
+        if self._renewal:
+            self._renewal.cancel()
+            await asyncio.wait([self._renewal])
+
+    def _usable(self) -> bool:
+        # Fixed keys have no expiry to ask about.
+        expires_within = getattr(self._source, "refresh_needed", lambda _: False)
+        return self._frozen is not None and not expires_within(0)
+
+    async def _renew(self) -> None:
+        try:
+            async with asyncio.timeout(_RENEWAL_TIMEOUT):
+                self._source = self._source or await self._session.find_credentials()
+                self._frozen = await self._source.get_frozen_credentials()
+        except Exception as error:  # noqa: BLE001 - the SDK's providers share no base class
+            self._failure, wait = error, self._backoff.failed()
+            if self._usable() and self._backoff.worth_logging:
+                reason = excerpt(str(error)) or "no answer in time"
+                log.warning("cannot renew the AWS credentials", error=reason)
+        else:
+            self._backoff.succeeded()
+            wait = _LOOK_EVERY
+        self._next_look = time.monotonic() + wait
+
+
+class Session(AioSession):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.credentials = Credentials(self)
+
+    async def get_credentials(self) -> Credentials:
+        return self.credentials
+
+    async def find_credentials(self) -> Any:
+        """The first that the SDK's chain gives."""
+        found = await super().get_credentials()
+        if found is None:
+            raise NoCredentialsError
+        return found

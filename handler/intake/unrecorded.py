@@ -1,0 +1,81 @@
+"""Heartbeats for a hook that only its message knows of: the API server is down, or no Node is."""
+
+import asyncio
+import contextlib
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+from handler.aws.autoscaling import Action
+from handler.aws.errors import AwsError
+from handler.hooks.heartbeats import SHORTEST_HOLD, Heartbeats, Pulse, settled
+from handler.intake.ownership import Ownership, Proof
+from handler.kube.nodes import Nodes
+from handler.telemetry.clock import Clock
+
+# Most hooks are on their Node sooner than this, and need no heartbeat from here.
+_PROMPT = 1.0
+_ASK_AGAIN = 3.0
+
+
+@dataclass(frozen=True)
+class UnrecordedHooks:
+    nodes: Nodes
+    ownership: Ownership
+    heartbeats: Heartbeats
+    clock: Clock
+    shared_queue: bool
+
+    async def hold(
+        self,
+        action: Action,
+        transition: str,
+        issued: float,
+        limit: float,
+        work: Coroutine[Any, Any, str],
+    ) -> str:
+        """The result of `work`, or "stale" if the action ends or reaches its limit first."""
+        wake, claimed = asyncio.Event(), asyncio.Event()
+        limit = max(limit, self.clock.now() + SHORTEST_HOLD)
+        pulse = Pulse(action, issued, limit, wake.set, claimed.is_set)
+        async with self.heartbeats.keeping(pulse), asyncio.TaskGroup() as tasks:
+            working = tasks.create_task(work, name=f"hook of {action.instance}")
+            watching = tasks.create_task(self._watch(pulse, wake, claimed), name="claim a hook")
+            await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+            watching.cancel()
+            if working.done():
+                return working.result()
+            working.cancel()
+            await self._let_go(pulse, transition)
+        return "stale"
+
+    async def _watch(self, pulse: Pulse, wake: asyncio.Event, claimed: asyncio.Event) -> None:
+        await asyncio.sleep(_PROMPT)
+        while not await self._likely_ours(pulse.action.instance):  # noqa: ASYNC110 - asks EC2
+            await asyncio.sleep(_ASK_AGAIN)
+        claimed.set()
+        while not pulse.gone and self.clock.now() < pulse.limit:
+            await self.clock.wait(wake, pulse.limit)
+
+    async def _let_go(self, pulse: Pulse, transition: str) -> None:
+        if pulse.gone:
+            settled(pulse.action, transition, "gone")
+        elif transition == "terminate" and await self._proof(pulse.action.instance) is Proof.OURS:
+            await self.heartbeats.complete(pulse.action, transition, "out_of_time")
+        else:
+            # Its default result applies. Neither is safe to choose for a machine that never
+            # became Ready, or for one that may be someone else's.
+            settled(pulse.action, transition, "out_of_time")
+
+    async def _likely_ours(self, instance: str) -> bool:
+        proof = await self._proof(instance)
+        # Blind, we take what is on our own queue for ours: a heartbeat decides nothing.
+        blind = self.nodes.watch.problem is not None and not self.shared_queue
+        return proof is Proof.OURS or (proof is Proof.NONE and blind)
+
+    async def _proof(self, instance: str) -> Proof:
+        if nodes := self.nodes.of_instance(instance):
+            return Proof.OURS if any(map(self.nodes.is_ours, nodes)) else Proof.THEIRS
+        with contextlib.suppress(AwsError):
+            return await self.ownership.proof(instance)
+        return Proof.NONE
