@@ -1,0 +1,1 @@
+"""Drives real daemons through faults, records what happened, and checks it."""

@@ -1,0 +1,83 @@
+"""The invariants. Each is a pure function of one story."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from handler.lab.chaos.history import Story
+
+
+@dataclass(frozen=True)
+class Violation:
+    invariant: str
+    story: str
+    evidence: str
+
+
+def _by(at: float | None, limit: float) -> bool:
+    return at is not None and at <= limit
+
+
+def _lost_notice(story: Story) -> Iterator[str]:
+    if story.terminates and story.node_deleted is None:
+        for pod in story.pods:
+            if not _by(pod.signalled, story.closed):
+                yield f"{pod.name} was never told to stop"
+        if story.outcome in {None, "cancelled"}:
+            yield f"its verdict is {story.outcome}"
+
+
+def _early_hook(story: Story) -> Iterator[str]:
+    for action in story.hooks:
+        ended = action.ended or 0
+        if action.how == "completed" and ended <= story.closed:
+            running = [pod.name for pod in story.pods if not _by(pod.ended, ended)]
+            if running and not _by(story.node_deleted, ended):
+                yield f"{action.hook.name} was completed while {', '.join(running)} ran"
+
+
+def _hanging_hook(story: Story) -> Iterator[str]:
+    for action in story.hooks:
+        if not _by(action.ended, story.closed):
+            yield f"{action.hook.name} was still held"
+        elif (action.how, action.result) != ("completed", "CONTINUE"):
+            yield f"{action.hook.name} {action.how} with {action.result}"
+
+
+def _early_override(story: Story) -> Iterator[str]:
+    for pod in story.pods:
+        until = story.protected_until.get(pod.uid, 0)
+        if pod.deleted and pod.deleted < min(until, story.closed):
+            yield f"{pod.name} was deleted {until - pod.deleted:.1f} s too soon"
+
+
+def _foreign_touched(story: Story) -> Iterator[str]:
+    yield from (f"the Node {name} was written to" for name in story.foreign_writes)
+    yield from (f"{p.name} was deleted" for p in story.foreign_pods if _by(p.deleted, story.closed))
+    for action in story.foreign_hooks:
+        if action.how == "completed":
+            yield f"{action.hook.name} was completed"
+        elif action.heartbeats:
+            yield f"{action.hook.name} got a heartbeat"
+
+
+def _leaked_pod(story: Story) -> Iterator[str]:
+    yield from (f"{name} is in no ReplicaSet" for name in story.strays)
+
+
+INVARIANTS: dict[str, Callable[[Story], Iterator[str]]] = {
+    "lost notice": _lost_notice,
+    "hook completed early": _early_hook,
+    "hook left hanging": _hanging_hook,
+    "budget overridden early": _early_override,
+    "foreign object touched": _foreign_touched,
+    "released pod leaked": _leaked_pod,
+}
+
+
+def check(stories: Iterable[Story]) -> list[Violation]:
+    return [
+        Violation(name, story.name, evidence)
+        for story in stories
+        for name, invariant in INVARIANTS.items()
+        for evidence in invariant(story)
+    ]

@@ -1,0 +1,43 @@
+"""What happened to one instance, as the kubelets, Auto Scaling and the API server saw it."""
+
+from dataclasses import dataclass, field
+
+from handler.lab.kubelets import PodLife
+from handler.lab.lifecycle import Action
+
+
+@dataclass
+class Story:
+    """Times are seconds since the epoch. Nothing here comes from a daemon but the verdicts."""
+
+    scenario: str
+    name: str
+    instance: str = ""
+    # Whether its Node is to be drained and given a verdict.
+    terminates: bool = False
+    deadline: float | None = None
+    # The pods that are to be told to stop, and the hooks that are to be completed.
+    pods: list[PodLife] = field(default_factory=list)
+    hooks: list[Action] = field(default_factory=list)
+    node_deleted: float | None = None
+    # For a pod under a budget, by uid: the time before which it must not be deleted.
+    protected_until: dict[str, float] = field(default_factory=dict)
+    foreign_pods: list[PodLife] = field(default_factory=list)
+    foreign_hooks: list[Action] = field(default_factory=list)
+    # Someone else's Nodes that were written to.
+    foreign_writes: list[str] = field(default_factory=list)
+    # Pods that were still out of their ReplicaSet at the end.
+    strays: list[str] = field(default_factory=list)
+    outcome: str | None = None
+    # When the wait for it ended. What the clean-up then does is no part of it.
+    closed: float = float("inf")
+
+
+@dataclass(frozen=True)
+class Blow:
+    """One fault that was injected."""
+
+    kind: str
+    detail: str
+    began: float
+    ended: float

@@ -1,0 +1,65 @@
+"""Bugs to plant in a daemon, to show that the checker finds them.
+
+Each strikes only the story whose node and instance bear its name.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from handler.aws.autoscaling import AutoScaling
+from handler.core.plan import Entry, Plan
+from handler.core.record import Record
+from handler.intake.recorder import Recorder
+from handler.kube.client import KubeClient
+from handler.kube.nodes import Nodes
+
+# By name: the scenario that it is played in, and the invariant that it breaks.
+BUGS = {
+    "lost": ("spot", "lost notice"),
+    "early": ("scale_in", "hook completed early"),
+    "hanging": ("scale_in", "hook left hanging"),
+    "override": ("spot_against_a_budget", "budget overridden early"),
+    "foreign": ("another_pool", "foreign object touched"),
+    "leak": ("surge", "released pod leaked"),
+}
+
+
+def plant() -> None:
+    # The message is deleted, and no record is written.
+    _skip(Recorder, "record", lambda _, news, *__: news.instance == "i-lost", "recorded")
+    # The call is taken for made.
+    _skip(AutoScaling, "complete", lambda _, action: action.instance == "i-hanging", answer=True)
+    # A released pod is taken for removed.
+    _skip(
+        KubeClient,
+        "request",
+        lambda _, method, path: method in {"POST", "DELETE"} and "/pods/leak-" in path,
+        {},
+    )
+    covers, is_ours, plan = Record.covers, Nodes.is_ours, Plan.__init__
+    _put(Record, "covers", lambda self, hook: self.instance == "i-early" or covers(self, hook))
+    _put(Nodes, "is_ours", lambda self, node: node.name == "foreign" or is_ours(self, node))
+    _put(
+        Plan,
+        "__init__",
+        lambda self, entries, *rest, **more: plan(self, tuple(map(_hasty, entries)), *rest, **more),
+    )
+
+
+def _hasty(entry: Entry) -> Entry:
+    return replace(entry, override_at=0) if entry.pod.node == "override" else entry
+
+
+def _put(owner: type, name: str, method: Callable[..., object]) -> None:
+    getattr(owner, name)  # fails if it has been renamed
+    setattr(owner, name, method)
+
+
+def _skip(owner: type, name: str, when: Callable[..., bool], answer: object) -> None:
+    real = getattr(owner, name)
+
+    async def broken(*arguments: Any, **options: Any) -> object:
+        return answer if when(*arguments) else await real(*arguments, **options)
+
+    _put(owner, name, broken)

@@ -1,0 +1,149 @@
+"""The things that can happen to an instance. To add one, write it here under `@scenario`."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+from handler.core.family import HASH
+from handler.core.plan import LARGEST_BACKLOG_MARGIN, SECONDS_PER_EVICTION
+from handler.core.policy import Policy
+from handler.lab import messages, objects
+from handler.lab.chaos.stage import OTHER_POOL, OUR_HOOKS, OUR_TAG, Stage
+from handler.lab.kubelets import PodLife
+from handler.lab.objects import Node
+
+Scenario = Callable[[Stage], Awaitable[None]]
+# Each with its weight in the draw.
+SCENARIOS: dict[Scenario, int] = {}
+
+# A daemon's clock is within two seconds of AWS's, and its margin grows with 200 waiting pods.
+_LEEWAY = 2 + min(200 * SECONDS_PER_EVICTION, LARGEST_BACKLOG_MARGIN)
+_LEFT_ALONE_FOR = 8.0
+
+
+def scenario(weight: int) -> Callable[[Scenario], Scenario]:
+    def register(play: Scenario) -> Scenario:
+        SCENARIOS[play] = weight
+        return play
+
+    return register
+
+
+@scenario(20)
+async def spot(stage: Stage) -> None:
+    node = await stage.busy_node()
+    await stage.post(stage.warning())
+    await stage.settled(node)
+
+
+@scenario(20)
+async def scale_in(stage: Stage) -> None:
+    node = await stage.busy_node()
+    await stage.post(*map(stage.hold, OUR_HOOKS[: stage.random.randint(1, 2)]))
+    await stage.settled(node)
+
+
+@scenario(15)
+async def reclaim(stage: Stage) -> None:
+    """All that one reclaim brings, beside another system's hook."""
+    node = await stage.busy_node()
+    recommendation = messages.rebalance_recommendation(node.instance_id)
+    await stage.post(
+        recommendation, stage.warning(), stage.hold(), stage.hold("backup", ours=False)
+    )
+    await stage.settled(node)
+
+
+@scenario(6)
+async def spot_against_a_budget(stage: Stage) -> None:
+    node, pod = await _blocked_node(stage)
+    warning = stage.warning(seconds_left=stage.random.randint(60, 75))
+    last_moment = messages.deadline_of(warning) - Policy().margin - 30
+    stage.story.protected_until[pod.uid] = last_moment - _LEEWAY
+    await stage.post(warning)
+    await stage.settled(node)
+
+
+@scenario(8)
+async def hook_against_a_budget(stage: Stage) -> None:
+    """Sometimes for longer than the hook lasts without heartbeats."""
+    node, pod = await _blocked_node(stage)
+    await stage.post(stage.hold())
+    await asyncio.sleep(stage.random.choice([3, 6, 12, 50]))
+    stage.story.protected_until[pod.uid] = time.time()
+    await stage.cluster.api.delete("PodDisruptionBudget", node.name)
+    await stage.settled(node)
+
+
+@scenario(5)
+async def node_deleted(stage: Stage) -> None:
+    stage.story.instance = await stage.cluster.cloud.run_instance(OUR_TAG)
+    node = await stage.node()
+    stage.story.terminates = True
+    stage.story.pods.append(await stage.pod(node, shutdown=25))
+    await stage.post(stage.hold())
+    await asyncio.sleep(stage.random.uniform(0, 3))
+    stage.story.node_deleted = time.time()
+    await stage.cluster.api.delete("Node", node.name)
+    await stage.settled()
+
+
+@scenario(3)
+async def never_joined(stage: Stage) -> None:
+    stage.story.instance = await stage.cluster.cloud.run_instance(OUR_TAG)
+    await stage.post(stage.hold())
+    await stage.settled()
+
+
+@scenario(4)
+async def another_cluster(stage: Stage) -> None:
+    tags = {**OUR_TAG, "kubernetes.io/cluster/elsewhere": "owned"}
+    stage.story.instance = await stage.cluster.cloud.run_instance(tags)
+    await stage.post(stage.warning(), stage.hold(ours=False))
+    await asyncio.sleep(_LEFT_ALONE_FOR)
+
+
+@scenario(4)
+async def another_pool(stage: Stage) -> None:
+    node = await stage.node(labels=OTHER_POOL)
+    stage.story.foreign_pods.append(await stage.pod(node))
+    before = (await stage.cluster.read_node(node))["metadata"]["resourceVersion"]
+    await stage.post(stage.warning(), stage.hold(ours=False))
+    await asyncio.sleep(_LEFT_ALONE_FOR)
+    if (await stage.cluster.read_node(node))["metadata"]["resourceVersion"] != before:
+        stage.story.foreign_writes.append(node.name)
+
+
+@scenario(8)
+async def surge(stage: Stage) -> None:
+    """A Deployment of one replica, whose budget lets it go only once it has a successor."""
+    story, cluster = stage.story, stage.cluster
+    home = {"home": story.name}
+    node = await stage.node(labels=home)
+    name = stage.owns("Deployment", story.name)
+    story.terminates = True
+    story.pods += await cluster.run_deployment(
+        name, start=stage.random.uniform(0, 3), spec={"nodeSelector": home}
+    )
+    await stage.node("-spare", labels=home)
+    await cluster.add_budget(stage.owns("PodDisruptionBudget", name), min_available=1)
+    await stage.post(stage.warning() if stage.random.random() < 0.5 else stage.hold())
+    await stage.settled(node)
+    ready = [pod.ready for pod in cluster.pods(name)[1:] if pod.ready]
+    last_moment = (story.deadline or float("inf")) - Policy().margin - 30 - _LEEWAY
+    story.protected_until[story.pods[0].uid] = min([*ready, last_moment])
+    for pod in await cluster.api.items("Pod", labels=f"app={name},!{HASH}"):
+        if "deletionTimestamp" not in pod["metadata"]:
+            story.strays.append(pod["metadata"]["name"])
+
+
+async def _blocked_node(stage: Stage) -> tuple[Node, PodLife]:
+    node = await stage.node()
+    pod = await stage.pod(node, grace=30)
+    stage.story.terminates = True
+    stage.story.pods.append(pod)
+    name = stage.owns("PodDisruptionBudget", node.name)
+    await stage.cluster.api.create(
+        objects.budget(name, min_available=1, selector={"app": pod.name})
+    )
+    return node, pod

@@ -1,0 +1,138 @@
+"""What a scenario acts with: its own nodes and pods, and a post that is not to be relied on."""
+
+import asyncio
+import contextlib
+import json
+import random
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Unpack
+
+from handler.core.node import RECORD
+from handler.lab import messages
+from handler.lab.chaos.history import Story
+from handler.lab.cluster import Cluster
+from handler.lab.kubelets import PodLife
+from handler.lab.lifecycle import Action, Hook
+from handler.lab.messages import Message
+from handler.lab.objects import Node, PodOptions
+
+OUR_HOOKS = ("drain", "drain-too")
+OUR_TAG = {"team": "chaos"}
+OTHER_POOL = {"pool": "other"}
+WITH_AGENT = {"agent": "true"}
+SETTINGS: dict[str, Any] = {
+    "hook_names": OUR_HOOKS,
+    "node_selector": "pool!=other",
+    "owner_tag": "team=chaos",
+    "surge": True,
+    "values": {"settings": {"surge": True}},
+}
+# Shorter than many a drain lasts, so that a hook lapses if its heartbeats stop.
+HEARTBEAT_TIMEOUT = 45
+_LONGEST_DELAY = 6.0
+
+
+class Stage:
+    def __init__(self, cluster: Cluster, story: Story, seed: str, patience: float) -> None:
+        self.cluster = cluster
+        self.story = story
+        self.random = random.Random(seed)
+        self._patience = patience
+        self._nodes: list[Node] = []
+        self._objects: list[tuple[str, str]] = []
+
+    async def node(self, suffix: str = "", **options: Any) -> Node:
+        """With no suffix, the one that the story is about."""
+        story = self.story
+        instance = "" if suffix else story.instance
+        node = await self.cluster.add_node(story.name + suffix, instance_id=instance, **options)
+        story.instance = story.instance or node.instance_id
+        self._nodes.append(node)
+        return node
+
+    async def busy_node(self) -> Node:
+        """Ours, with a few pods that take their time, and sometimes an agent."""
+        with_agent = self.random.random() < 0.25
+        node = await self.node(labels=WITH_AGENT if with_agent else None)
+        self.story.terminates = True
+        for _ in range(self.random.randint(1, 2)):
+            self.story.pods.append(await self.pod(node, shutdown=self.random.uniform(0.5, 4)))
+        if with_agent and await self.until(lambda: self.cluster.pods("agent", node=node)):
+            self.story.pods += self.cluster.pods("agent", node=node)
+        return node
+
+    async def pod(self, on: Node, **options: Unpack[PodOptions]) -> PodLife:
+        name = self.owns("Pod", f"{on.name}-{len(self._objects)}")
+        options["node"] = on
+        return await self.cluster.run_pod(name, **options)
+
+    def owns(self, kind: str, name: str) -> str:
+        self._objects.append((kind, name))
+        return name
+
+    def hold(self, name: str = OUR_HOOKS[0], *, ours: bool = True) -> Message:
+        """Auto Scaling holds the instance. Gives the notice, in one of its shapes."""
+        autoscaling = self.cluster.autoscaling
+        # When a hook lapses with ABANDON, the instance's other hooks are skipped.
+        hook: Hook = autoscaling.put_hook(
+            name, heartbeat_timeout=HEARTBEAT_TIMEOUT, default_result="CONTINUE"
+        )
+        action: Action = autoscaling.begin(self.story.instance, hook)
+        (self.story.hooks if ours else self.story.foreign_hooks).append(action)
+        return self.random.choice([action.event, action.notification])()
+
+    def warning(self, seconds_left: float = messages.WARNING_SECONDS) -> Message:
+        warning = messages.spot_warning(self.story.instance, seconds_left=seconds_left)
+        self.story.deadline = messages.deadline_of(warning)
+        return warning
+
+    async def post(self, *notices: Message) -> None:
+        """Each arrives once or more, some of them late, and so in any order."""
+        copies = sorted(
+            (self.random.choice([0, self.random.uniform(0, _LONGEST_DELAY)]), number)
+            for number in range(len(notices))
+            for _ in range(self.random.choice([1, 1, 2, 3]))
+        )
+        began = time.monotonic()
+        for delay, number in copies:
+            await asyncio.sleep(began + delay - time.monotonic())
+            wrap = self.random.random() < 0.2
+            await self.cluster.send(messages.via_sns(notices[number]) if wrap else notices[number])
+
+    async def until(self, check: Callable[[], object]) -> bool:
+        """False if patience runs out. It is for the checker to say what that means."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._patience):
+                while not check():  # noqa: ASYNC110 - the histories have no signal
+                    await asyncio.sleep(0.25)
+        return bool(check())
+
+    async def settled(self, node: Node | None = None) -> None:
+        """Waits for the pods to end, the hooks to be released and the Node's verdict."""
+        story = self.story
+        awaited: Sequence[PodLife | Action] = [*(story.pods if node else ()), *story.hooks]
+        in_time = await self.until(lambda: all(each.ended for each in awaited))
+        give_up = time.monotonic() + (self._patience if in_time else 0)
+        while node:
+            annotations = (await self.cluster.read_node(node))["metadata"].get("annotations", {})
+            record = json.loads(annotations.get(RECORD, "{}"))
+            story.outcome = record.get("verdict", {}).get("outcome")
+            if story.outcome or time.monotonic() > give_up:
+                return
+            await asyncio.sleep(1)
+
+    async def clear(self) -> None:
+        self.story.closed = time.time()
+        for node in self._nodes:
+            self.cluster.cut_power(node)
+            await self.cluster.api.delete("Node", node.name)
+        left = {
+            life.name
+            for node in self._nodes
+            for life in self.cluster.pods(node=node)
+            if not life.removed
+        }
+        for kind, name in [*self._objects, *(("Pod", name) for name in left)]:
+            if kind != "Pod" or name in left:
+                await self.cluster.api.delete(kind, name, grace=0)
