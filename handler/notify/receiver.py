@@ -67,18 +67,11 @@ class Receiver:
     async def post(self, body: bytes) -> None:
         try:
             async with asyncio.timeout(self._settings.webhook_timeout), self._sent(body) as answer:
-                if not 200 <= answer.status < 300:
-                    raise await _refusal(answer)
-        except aiohttp.ClientHttpProxyError as error:
-            why = f"the proxy answered {error.status}"
-            raise PostError(why, passing=_may_pass(error.status)) from None
-        except (aiohttp.ClientError, OSError) as error:
-            why = next(words for kind, words in _TROUBLES if isinstance(error, kind))
-            if number := getattr(error, "errno", None):
-                why += f": {os.strerror(number)}" if why.startswith("cannot connect") else ""
-            raise PostError(why, passing=True) from None
-        except ValueError:
-            raise PostError("the URL, headers or proxy cannot be used", passing=False) from None
+                refusal = None if 200 <= answer.status < 300 else await _refusal(answer)
+        except Exception as error:  # noqa: BLE001 - no post is worth the daemon, or a traceback
+            raise _in_our_words(error) from None
+        if refusal:
+            raise refusal
 
     @asynccontextmanager
     async def _sent(self, body: bytes) -> AsyncIterator[aiohttp.ClientResponse]:
@@ -116,6 +109,20 @@ class Receiver:
             return None
         proxy = getproxies().get(url.scheme)
         return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+
+
+def _in_our_words(error: Exception) -> PostError:
+    if isinstance(error, PostError):
+        return error
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return PostError(f"the proxy answered {error.status}", passing=_may_pass(error.status))
+    # A certificate's error is both.
+    if isinstance(error, ValueError) and not isinstance(error, OSError):
+        return PostError("the URL, headers or proxy cannot be used", passing=False)
+    why = next(words for kind, words in _TROUBLES if isinstance(error, kind))
+    if why.startswith("cannot connect") and (number := getattr(error, "errno", None)):
+        why += f": {os.strerror(number)}"
+    return PostError(why, passing=True)
 
 
 def _may_pass(status: int) -> bool:
