@@ -1,0 +1,93 @@
+"""Forecasts as tables."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from handler.cli._output import Output
+from handler.inspection.words import count, span
+
+if TYPE_CHECKING:
+    from handler.inspection.forecast import Forecast
+
+_OCCASIONS = {
+    "spot": "a spot warning came",
+    "lifecycle_hook": "Auto Scaling terminated it behind a hook",
+    "maintenance": "its drain for maintenance began",
+    "drain": "it were drained",
+    "drill": "it were drilled",
+}
+_CONCERNS = {
+    "budget_blocks": "budget blocks",
+    "grace_cut": "grace cut",
+    "service_dark": "service dark",
+    "agent_returns": "agent returns",
+    "returns": "pod returns",
+    "no_controller": "pod is lost",
+    "not_ready": "node not Ready",
+}
+
+
+def _moment(seconds: float | None, unknown: str) -> str:
+    return unknown if seconds is None else f"+{span(seconds)}"
+
+
+def show_timeline(out: Output, forecast: "Forecast") -> None:
+    limit = f"it would have {span(forecast.deadline)}" if forecast.deadline else "with no deadline"
+    out.say(
+        (forecast.node, "bold"),
+        f" ({forecast.instance}): if {_OCCASIONS[forecast.cause]}",
+        f" now, {limit}.",
+    )
+    if not forecast.timeline:
+        out.say("It has no pod to stop.")
+    else:
+        out.say()
+        out.table(
+            ("AT", "ENDS BY", "ACTION", "POD", "KIND", "NOTE"),
+            (
+                (
+                    *(
+                        _moment(at, "-" if stop.action == "keep" else "?")
+                        for at in (stop.at, stop.ends_by)
+                    ),
+                    (stop.action, {"delete": "yellow", "keep": "dim"}.get(stop.action, "")),
+                    stop.pod,
+                    stop.role,
+                    stop.note,
+                )
+                for stop in forecast.timeline
+            ),
+        )
+    out.say()
+    if not forecast.concerns:
+        out.say((f"No concerns: drained by {_moment(forecast.ends_by, '?')}.", "green"))
+        return
+    out.say((f"{count(len(forecast.concerns), 'concern')}:", "bold"))
+    out.table(
+        ("", "", ""),
+        (((_CONCERNS[c.kind], "yellow"), c.subject, c.text) for c in forecast.concerns),
+    )
+
+
+def show_overview(out: Output, forecasts: Sequence["Forecast"]) -> None:
+    if not forecasts:
+        out.say("No node is an EC2 instance that the node selector matches.")
+        return
+    out.say(f"For each node alone, if {_OCCASIONS[forecasts[0].cause]} now:")
+    out.say()
+    rows = []
+    for forecast in forecasts:
+        stopped = [stop for stop in forecast.timeline if stop.action != "keep"]
+        agents = sum(stop.role == "agent" for stop in stopped)
+        concerns = dict.fromkeys(f"{_CONCERNS[c.kind]}: {c.subject}" for c in forecast.concerns)
+        first, *more = list(concerns) or ["-"]
+        counts = str(len(stopped) - agents), str(agents)
+        rows.append((forecast.node, *counts, _moment(forecast.ends_by, "?"), first))
+        rows += [("", "", "", "", concern) for concern in more]
+    out.table(("NODE", "PODS", "AGENTS", "ENDS BY", "CONCERNS"), rows)
+    out.say()
+    troubled = sum(bool(forecast.concerns) for forecast in forecasts)
+    out.say(
+        f"Concerns on {troubled} of {count(len(forecasts), 'node')}. "
+        "`spot-handler plan NODE` shows a node's timeline."
+    )

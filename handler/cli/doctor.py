@@ -1,0 +1,50 @@
+from collections import Counter
+from typing import TYPE_CHECKING
+
+import click
+
+from handler.cli._operator import Exit, introduce, operates
+from handler.cli._output import Output
+
+if TYPE_CHECKING:
+    from handler.inspection.site import Site
+
+_STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
+
+
+@click.command()
+@click.option(
+    "--role-arn",
+    default="",
+    metavar="ARN",
+    help="The daemon's IAM role, where its service account does not name it.",
+)
+@click.option("--strict", is_flag=True, help="Count a warning or a skipped check as a failure.")
+@operates("queue_url", "cluster_name")
+async def doctor(site: "Site", *, out: Output, role_arn: str, strict: bool) -> Exit:
+    """Check the installation, and print the fix for each fault.
+
+    In the cluster: the daemon, its leader, its rights, the nodes, the fence, rival handlers, and
+    DaemonSet pods stranded on virtual nodes. In AWS, with your own credentials: the queue, its
+    policy, the rules, the hooks and the daemon's role.
+
+    Nothing is changed and no message is read. A check that you lack the rights for is skipped,
+    and says so. The exit code is 3 if a check fails.
+    """
+    from handler.inspection.checks import examine  # noqa: PLC0415 - keeps --help quick
+
+    about, results = introduce(site, out), []
+    async for result in examine(site, role_arn.strip()):
+        results.append(result)
+        if not out.as_json:
+            grade = f"{result.grade:4}", _STYLES[result.grade]
+            out.say(grade, f"  {result.check:12}  ", result.text)
+            if result.fix:
+                out.say(" " * 20, ("fix: ", "bold"), result.fix)
+    grades = Counter(result.grade.value for result in results)
+    if not out.as_json:
+        out.say()
+        out.say(", ".join(f"{grades[grade]} {grade}" for grade in _STYLES))
+    out.document(about | {"checks": results})
+    failed = len(results) - grades["ok"] if strict else grades["fail"]
+    return Exit.ATTENTION if failed else Exit.FINE

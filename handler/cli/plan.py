@@ -1,0 +1,59 @@
+from typing import TYPE_CHECKING
+
+import click
+
+from handler.cli._operator import Duration, Exit, introduce, nodes_or_all, operates
+from handler.cli._output import Output
+from handler.cli._timeline import show_overview, show_timeline
+from handler.core.notice import Cause
+
+if TYPE_CHECKING:
+    from handler.inspection.site import Site
+
+_CAUSES = (Cause.SPOT, Cause.LIFECYCLE_HOOK, Cause.MAINTENANCE, Cause.DRAIN)
+
+
+@click.command()
+@click.argument("names", nargs=-1, metavar="[NODE]...")
+@click.option("--all", "every", is_flag=True, help="A summary for each node that is handled.")
+@click.option(
+    "--cause",
+    type=click.Choice([cause.value for cause in _CAUSES], case_sensitive=False),
+    default=Cause.SPOT.value,
+    show_default=True,
+    help="The kind of notice to suppose.",
+)
+@click.option("--deadline", type=Duration(), help="The time left, in place of the cause's own.")
+@operates("surge", "margin", "fence_namespaces", "node_selector", check=nodes_or_all)
+async def plan(
+    site: "Site",
+    *,
+    out: Output,
+    names: tuple[str, ...],
+    every: bool,
+    cause: str,
+    deadline: float | None,
+) -> Exit:
+    """Show what would happen if a node were reclaimed now.
+
+    The timeline comes from the daemon's own planner, and supposes that each pod uses its whole
+    grace period. It names the budgets that block, the grace periods that do not fit, the Services
+    that go dark and the agents that come back. Nothing is changed.
+
+    NODE is a name or an instance id. The exit code is 3 if there is a concern.
+    """
+    from handler.inspection.planning import look_ahead  # noqa: PLC0415 - keeps --help quick
+
+    nodes = await site.our_nodes() if every else await site.named(names)
+    outlook = await look_ahead(site, nodes, Cause(cause), deadline)
+    out.document(introduce(site, out) | {"nodes": outlook.nodes, "notes": outlook.notes})
+    if not out.as_json:
+        if every:
+            show_overview(out, outlook.nodes)
+        for position, forecast in enumerate(() if every else outlook.nodes):
+            if position:
+                out.say()
+            show_timeline(out, forecast)
+        for note in outlook.notes:
+            out.say((note, "yellow"))
+    return Exit.ATTENTION if any(forecast.concerns for forecast in outlook.nodes) else Exit.FINE
