@@ -104,7 +104,8 @@ async def test_every_shape_of_notice_drains_its_node_and_a_blocked_one_delays_no
 
 async def test_no_body_stops_the_daemon_and_an_unreadable_one_is_left_to_the_queue(cluster):
     cluster.queue = await cluster.add_queue(max_receives=1)
-    node = await cluster.add_node()
+    # moto stands still during its first EC2 call, which would spend a held message's one receive.
+    node = await cluster.add_node(instance_id=await cluster.cloud.run_instance())
     daemon = await cluster.start_daemon()
     hook = json.loads((SAMPLES / "asg-terminate-direct.json").read_text())
     unreadable = [
