@@ -2,60 +2,59 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from handler.core.pod import Pod
 from handler.core.policy import Policy
 
 FIRST, MIDDLE, LAST = 10, 50, 90
+# For an agent that others depend on, if it is told to stop: the shippers need it to flush.
+AFTER_THE_SHIPPERS = 95
 _STOP = frozenset({"stop", "true", "yes"})
-_KEEP = frozenset({"keep", "false", "no"})
+_KEEP = frozenset({"keep", "false", "no", "never"})
 
 
-def _any_of(*names: str) -> re.Pattern[str]:
+def _any_of(words: str) -> re.Pattern[str]:
     """Matches whole words of a name, so that a Helm release's prefix does not hide them."""
-    return re.compile(rf"(?:^|[-_./])(?:{'|'.join(names)})(?:$|[-_./:@])")
+    return re.compile(rf"(?:^|[-_.])(?:{'|'.join(words.split())})(?:$|[-_.])")
 
 
-# Each pattern is tried on the DaemonSet's name and on its image's. None is for agents that others
-# need until the power goes; those come first, so that consul-cni is not taken for Consul.
-WELL_KNOWN: tuple[tuple[str, int | None, re.Pattern[str]], ...] = (
-    (
-        "networking",
-        None,
-        _any_of(
-            *("cni", "aws-node", "kube-proxy", "calico", "canal", "cilium", "flannel", "weave-net"),
-            *("antrea", "kube-router", "kindnet", "multus", "ip-masq-agent", "kube-vip", "metallb"),
-            *("konnectivity-agent", "kube-ovn", "ovnkube"),
-        ),
+# A false match here only leaves an agent running, so these are wide.
+_NEEDED_FOR = {
+    "networking": _any_of(
+        "cni aws-node kube-proxy calico canal cilium flannel weave-net antrea kube-router kindnet "
+        "multus ip-masq-agent kube-vip metallb konnectivity-agent kube-ovn ovnkube wireguard"
     ),
-    ("DNS", None, _any_of("dns", "coredns", "nodelocaldns", "dnsmasq")),
-    (
-        "storage",
-        None,
-        _any_of("csi", "csi[a-z]*plugin", "longhorn", "openebs", "portworx", "rook", "juicefs"),
+    "DNS": _any_of("dns coredns nodelocaldns dnsmasq"),
+    "storage": _any_of(
+        "csi csi[a-z]*plugin node-driver-registrar longhorn openebs portworx rook juicefs s3fs"
     ),
-    ("the service mesh", None, _any_of("istio", "ztunnel", "linkerd2?", "kuma")),
-    (
-        "credentials",
-        None,
-        _any_of("kube2iam", "kiam", "pod-identity", "spire", "aws-iam-authenticator", "vault"),
+    "the service mesh": _any_of("istio ztunnel linkerd2? kuma"),
+    "credentials": _any_of(
+        "kube2iam kiam pod-identity spire spiffe aws-iam-authenticator vault secrets-store"
     ),
-    (
-        "devices and termination",
-        None,
-        _any_of("device-plugin", "nvidia-driver", "spot-handler", "node-termination-handler"),
-    ),
-    (
-        "a log or metric shipper",
+    "devices": _any_of("device-plugin dra-driver nvidia-driver nvidia-container-toolkit"),
+    "the control plane": _any_of("kops-controller cloud-controller-manager"),
+    "termination": _any_of("spot-handler node-termination-handler"),
+}
+# A match here stops even a system-critical agent, so these are narrow.
+_STOPPED_AT = {
+    "a log or metric shipper": (
         LAST,
         _any_of(
-            *("fluent-?bit", "fluentd", "vector", "promtail", "alloy", "grafana-agent", "filebeat"),
-            *("metricbeat", "elastic-agent", "datadog", "newrelic", "splunk", "sumologic"),
-            *("otel", "opentelemetry", "adot", "cloudwatch-agent", "node-exporter", "telegraf"),
+            "fluent-?bit fluentd vector(?:-agent)?$ promtail alloy grafana-agent filebeat "
+            "metricbeat elastic-agent datadog(?:hq)? newrelic splunk sumologic otel(?:col)? "
+            "opentelemetry adot cloudwatch-agent telegraf"
         ),
     ),
-    ("Consul", FIRST, _any_of("consul")),
-)
+    "Consul": (FIRST, _any_of("consul$ consul-client consul-agent consul-enterprise")),
+}
+# It is scraped and has nothing to flush, whatever it is named after.
+_EXPORTER = _any_of("exporter")
+# A mesh injects these, often as the first container, and they say nothing of their pod.
+_MESH_PROXIES = frozenset({"proxyv2", "linkerd-proxy", "consul-dataplane", "kuma-dp"})
+# As in calico/node and datadoghq/agent, only the word before these tells what they are.
+_VAGUE_IMAGES = frozenset({"agent", "node", "driver", "proxy", "speaker"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,13 +66,15 @@ class Ruling:
 
 def rule_on(agent: Pod, policy: Policy, cause: str) -> Ruling:
     """The first rule that applies. `cause` is the value of our taint."""
-    known_as, usual = _well_known(agent)
-    order = _asked_order(agent)
-    if order is None and usual is None:
-        tier = (MIDDLE, agent.priority)
+    known_as = _well_known(agent.owner.name if agent.owner else agent.name, agent.images)
+    needed, order = known_as in _NEEDED_FOR, _asked_order(agent)
+    if order is not None:
+        tier = (order, 0)
+    elif known_as:
+        tier = (AFTER_THE_SHIPPERS if needed else _STOPPED_AT[known_as][0], 0)
     else:
-        tier = (order if order is not None else usual or MIDDLE, 0)
-    wish = agent.wishes.get("agent", "stop" if order is not None else None)
+        tier = (MIDDLE, agent.priority)
+    wish = agent.wishes.get("agent") or ("stop" if order is not None else "")
     keep, stop = policy.agent_keep_selector, policy.agent_stop_selector
     rules = (
         (wish in _KEEP, "it asks to be kept", None),
@@ -81,28 +82,52 @@ def rule_on(agent: Pod, policy: Policy, cause: str) -> Ruling:
         (keep and keep.matches(agent.labels), "the keep selector matches it", None),
         (stop and stop.matches(agent.labels), "the stop selector matches it", tier),
         (not policy.stop_agents, "stopping agents is turned off", None),
-        (known_as and usual is None, f"others depend on it for {known_as}", None),
+        (needed, f"others depend on it for {known_as}", None),
         (known_as, f"it is {known_as}", tier),
         (agent.critical, "it is system-critical", None),
         (agent.tolerates(value=cause), "it tolerates our taint", None),
+        (True, "agents stop by default", tier),
     )
-    return next(
-        (Ruling(reason, result) for applies, reason, result in rules if applies),
-        Ruling("agents stop by default", tier),
-    )
+    reason, result = next((reason, result) for applies, reason, result in rules if applies)
+    if wish and wish not in _KEEP | _STOP:
+        reason += "; spot-handler/agent is ignored: write stop or keep"
+    if order is None and agent.wishes.get("agent-order"):
+        reason += "; spot-handler/agent-order is ignored: write a whole number, first or last"
+    return Ruling(reason, result)
 
 
-def _well_known(agent: Pod) -> tuple[str, int | None]:
-    # The name goes before the images: an injected mesh sidecar says nothing of its pod. Of the
-    # images, only the first is the agent's own, but a CSI registrar anywhere marks a driver.
-    images = [re.split("[:@]", image.rpartition("/")[2])[0] for image in agent.images]
-    names = [agent.owner.name if agent.owner else agent.name, *images[:1]]
-    names[:0] = [image for image in images if "csi-node-driver-registrar" in image]
-    for name in names:
-        for known_as, order, pattern in WELL_KNOWN:
-            if pattern.search(name):
-                return known_as, order
-    return "", None
+# Every node runs the same few DaemonSets, and is planned again at each change.
+@lru_cache(maxsize=256)
+def _well_known(name: str, references: tuple[str, ...]) -> str:
+    """An image tells more than a name, which its installer chose. In doubt, it is needed."""
+    images = [_image_name(reference) for reference in references]
+    own = [image for image in images if image not in _MESH_PROXIES]
+    # Vault's injector appends its agent.
+    kinds = [_kind_of(image) for place, image in enumerate(own) if image != "vault" or place == 0]
+    if needed := next((kind for kind in kinds if kind in _NEEDED_FOR), ""):
+        return needed
+    named = _kind_of(name)
+    if named in _NEEDED_FOR:
+        # Such as dns-logs, which runs nothing but Fluent Bit.
+        misnamed = kinds and all(_kind_of(image) in _STOPPED_AT for image in images)
+        return kinds[0] if misnamed else named
+    # A later image is a sidecar, unless the name agrees with it.
+    return named if not kinds or (named and named in kinds) else kinds[0] or named
+
+
+def _kind_of(name: str) -> str:
+    for kind, pattern in _NEEDED_FOR.items():
+        if pattern.search(name):
+            return kind
+    if _EXPORTER.search(name):
+        return ""
+    return next((kind for kind, (_, pattern) in _STOPPED_AT.items() if pattern.search(name)), "")
+
+
+def _image_name(reference: str) -> str:
+    *path, last = reference.split("/")
+    name = re.split("[:@]", last)[0]
+    return f"{path[-1]}-{name}" if path and name in _VAGUE_IMAGES else name
 
 
 def _asked_order(agent: Pod) -> int | None:
