@@ -25,19 +25,19 @@ class Consul:
     url: str
     image: Path
 
-    async def status(self, machine):
+    async def status(self, name):
         try:
             async with aiohttp.request("GET", f"{self.url}/v1/agent/members") as response:
                 members = json.loads(await response.text())
         except aiohttp.ClientError:
             return None
-        return {m["Name"]: STATUSES[m["Status"]] for m in members}.get(machine.node.name)
+        return {m["Name"]: STATUSES[m["Status"]] for m in members}.get(name)
 
-    async def sees(self, machine, status):
+    async def sees(self, name, status):
         async def seen():
-            return await self.status(machine) == status
+            return await self.status(name) == status
 
-        await eventually(seen, f"Consul to see {machine.node.name} as {status}")
+        await eventually(seen, f"Consul to see {name} as {status}")
 
 
 @pytest.fixture
@@ -53,21 +53,24 @@ async def consul(machines):
     return Consul(f"http://{address}", machines.write_image(IMAGE, program))
 
 
-async def run_agents(cluster, name, *, pool, **options):
-    """Client agents as Consul's chart ran them: named for the node, with no preStop hook."""
-    flags = ["-node=$(NODE)", "-bind=$(ADDRESS)", f"-retry-join={GATEWAY}", "-retry-interval=1s"]
+def client(name="$(NODE)"):
+    """As Consul's chart runs it: named for the node, with no preStop hook that leaves."""
+    flags = [f"-node={name}", "-bind=$(ADDRESS)", f"-retry-join={GATEWAY}", "-retry-interval=1s"]
     fields = {"NODE": "spec.nodeName", "ADDRESS": "status.podIP"}
-    container = {
+    return {
         "image": IMAGE,
         "command": ["consul", *AGENT, *flags, "-data-dir=/tmp/consul"],
         "env": [
             {"name": k, "valueFrom": {"fieldRef": {"fieldPath": v}}} for k, v in fields.items()
         ],
     }
+
+
+async def run_agents(cluster, name, *, pool, **options):
     await cluster.run_daemon_set(
         name,
         labels={"app": "consul"},
-        container=container,
+        container=client(),
         spec={"nodeSelector": {"pool": pool}},
         **options,
     )
@@ -88,10 +91,15 @@ async def test_agents_have_left_when_the_hook_lets_go_but_fail_after_a_plain_dra
         cluster.start_daemon(),
     )
     for machine in machines.started:
-        await consul.sees(machine, "alive")
+        await consul.sees(machine.node.name, "alive")
 
     async def scale_in(machine):
         action = await (await cluster.begin_hook(machine.node)).wait()
+        if machine is tolerant:
+            # Unfenced, the agent's successor would have joined before one that starts only now.
+            await cluster.run_pod("latecomer", node=machine.node, container=client("latecomer"))
+            await consul.sees("latecomer", "alive")
+            assert await consul.status(machine.node.name) == "left"
         await machine.cut_power()
         assert (action.how, action.result) == ("completed", "CONTINUE")
 
@@ -105,9 +113,9 @@ async def test_agents_have_left_when_the_hook_lets_go_but_fail_after_a_plain_dra
     await control.cut_power()
 
     # The control went last, so Consul has had time enough to miss the other two as well.
-    await consul.sees(control, "failed")
+    await consul.sees(control.node.name, "failed")
     for machine, agents in ((ordinary, "consul-client"), (tolerant, "consul-everywhere")):
-        assert await consul.status(machine) == "left"
+        assert await consul.status(machine.node.name) == "left"
         assert (await cluster.verdict(machine.node))["outcome"] == "clean"
         (agent,) = cluster.pods(agents, node=machine.node)  # it had no successor
         (app,) = cluster.pods(f"app-{machine.node.name}")
@@ -123,19 +131,24 @@ async def test_a_member_that_had_no_time_to_leave_is_forced_to_once_its_instance
     )
     await run_agents(cluster, "consul-client", pool="all")
     daemon = await cluster.start_daemon(consul_address=consul.url, dead_kubelet_wait=1)
-    await consul.sees(machine, "alive")
+    await consul.sees(machine.node.name, "alive")
     await machine.cut_power()
-    await consul.sees(machine, "failed")
+    await consul.sees(machine.node.name, "failed")
 
     await cluster.send(messages.spot_warning(instance_id, seconds_left=0))
 
-    async def has_finished_a_look_at_consul():
-        return await daemon.metric("spot_handler_api_requests_total", api="consul") >= 2
+    await daemon.verdict(machine.node)
+    looks = await daemon.metric("spot_handler_api_requests_total", api="ec2")
 
-    await eventually(has_finished_a_look_at_consul)
-    assert await consul.status(machine) == "failed"  # EC2 says that the instance still runs
+    async def has_asked_ec2_twice_more():
+        return await daemon.metric("spot_handler_api_requests_total", api="ec2") >= looks + 2
+
+    await eventually(has_asked_ec2_twice_more)
+    # While the instance runs, Consul is not even asked.
+    assert await daemon.metric("spot_handler_api_requests_total", api="consul") == 0
+    assert await consul.status(machine.node.name) == "failed"
 
     await cluster.cloud.terminate_instance(instance_id)
 
-    await consul.sees(machine, "left")
+    await consul.sees(machine.node.name, "left")
     await eventually(lambda: daemon.metric("spot_handler_consul_force_leaves_total"))
