@@ -101,6 +101,7 @@ async def _operate(
     # These take a second to import, which --help need not wait for.
     import structlog  # noqa: PLC0415
 
+    from handler.cli._translation import translate  # noqa: PLC0415
     from handler.core.record_format import NewerRecordError  # noqa: PLC0415
     from handler.inspection.errors import RefusedError  # noqa: PLC0415
     from handler.inspection.site import Site  # noqa: PLC0415
@@ -112,7 +113,7 @@ async def _operate(
     logging.disable()
     received = _cancel_on_signals()
     try:
-        async with Site.open(kubeconfig, context, flags) as site:
+        async with Site.open(kubeconfig, context, flags, translate) as site:
             return await work(site)
     except asyncio.CancelledError:
         return 128 + received[0]

@@ -50,8 +50,7 @@ def _leader(seen: "Overview") -> Cell:
 
 def _show(out: Output, seen: "Overview", now: float) -> None:
     out.say(_leader(seen))
-    noticed = sum(bool(standing.notices) for standing in seen.nodes)
-    out.say(f"{count(seen.handled, 'node')} handled; {noticed or 'none'} here with a notice.")
+    out.say(f"{count(seen.handled, 'node')} handled; {seen.noticed or 'none'} with a notice.")
     if seen.nodes:
         out.say()
         out.table(_HEADINGS, (_row(standing, now) for standing in seen.nodes))

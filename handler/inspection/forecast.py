@@ -99,10 +99,8 @@ class _Play:
             self.result.timeline.append(Stop(pod.path, role, "keep", note=reason))
         for service, backends in sorted(self._around.services.items()):
             if backends and backends <= self._lost:
-                text = (
-                    f"Goes dark until a successor is Ready: this node has {_all_of(backends)}. "
-                    "Run a replica on another node"
-                    + ("." if self._around.surges else ", or switch on the setting surge.")
+                text = f"This node has {_all_of(backends)}. Run a replica on another node" + (
+                    "." if self._around.surges else ", or switch on the setting surge."
                 )
                 self.worry("service_dark", service, text)
 
@@ -150,7 +148,7 @@ class _Play:
         else:
             budget = budgets[0]
             why = (
-                f"The budget has no room: it wants {budget.desired} of "
+                f"No room: it wants {budget.desired} of "
                 f"{count(budget.expected, 'pod')} healthy, and has {budget.healthy}"
             )
         if overridden_at != NEVER:

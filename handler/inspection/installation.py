@@ -1,11 +1,11 @@
 """The settings that a command works with: the installed daemon's, under the caller's own."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from itertools import zip_longest
 
-from handler.core.policy import Policy
+from handler.core.policy import ExtraTaint, Policy
 from handler.inspection.errors import RefusedError
 from handler.kube.client import KubeClient, KubeError
 from handler.kube.installed import Installed, Launch, find_installed, launch_of
@@ -23,10 +23,14 @@ USED = frozenset(
 )
 _NO_QUEUE = "https://queue.invalid/none"
 
+# Gives the settings that a container is started with, as text, and the taints that they add.
+Translator = Callable[[Launch], tuple[dict[str, str], tuple[ExtraTaint, ...]]]
+
 
 @dataclass(frozen=True, slots=True)
 class Installation:
     settings: Settings
+    policy: Policy
     # Where the settings came from, in words.
     source: str
     installed: Installed | None = None
@@ -56,27 +60,23 @@ class Installation:
         return " ".join([*words, *(f"--set '{value}'" for value in values)])
 
 
-async def read_installation(kube: KubeClient, flags: Mapping[str, str]) -> Installation:
+async def read_installation(
+    kube: KubeClient, flags: Mapping[str, str], translate: Translator
+) -> Installation:
     """Flags win over SPOT_HANDLER_* variables, and those over the installed daemon's settings."""
     local = {name for name in USED if os.environ.get(variable(name), "").strip()}
     namespace = flags.get("namespace") or os.environ.get(variable("namespace"), "").strip()
     inside = bool(os.environ.get(variable("pod_name")))
-    try:
-        found, hidden = await find_installed(kube, namespace), False
-    except KubeError as error:
-        if error.status != 403:
-            raise
-        found, hidden = [], True
-    if len({each.namespace for each in found}) > 1:
-        raise RefusedError(
-            f"spot-handler is installed more than once ({', '.join(map(str, found))}): "
-            "choose with --namespace"
-        )
+    found, hidden = await _look_for(kube, namespace)
     installed, launch = next(iter(found), None), Launch()
-    if installed and not inside:
+    if installed:
         launch = await launch_of(kube, installed.namespace, installed.container)
-    theirs = {"namespace": installed.namespace} if installed else {}
-    theirs |= settings_in(launch)
+    if inside:
+        # The pod's variables are ours, Secrets and all. Only its flags must be looked up.
+        launch, local = Launch(dict(os.environ), launch.arguments), set()
+    theirs, extra_taints = translate(launch)
+    if installed:
+        theirs.setdefault("namespace", installed.namespace)
     # What the daemon requires, a command may do without.
     if (
         os.environ.get(variable("source")) or theirs.get("source", "")
@@ -97,9 +97,28 @@ async def read_installation(kube: KubeClient, flags: Mapping[str, str]) -> Insta
     else:
         absence = "you may not look for the daemon" if hidden else "no daemon was found"
         origin = f"the defaults, as {absence}" + (f" in {namespace}" if namespace else "")
-    source = origin + _caveats(set(flags), set() if inside else local, launch)
+    policy = replace(settings.policy, extra_taints=extra_taints)
+    source = origin + _caveats(set(flags), local, launch)
     region = launch.variables.get("AWS_REGION", "")
-    return Installation(settings, source, installed, tuple(found[1:]), inside, region, hidden)
+    return Installation(
+        settings, policy, source, installed, tuple(found[1:]), inside, region, hidden
+    )
+
+
+async def _look_for(kube: KubeClient, namespace: str) -> tuple[list[Installed], bool]:
+    """Also tells whether the caller was forbidden to look."""
+    try:
+        found, hidden = await find_installed(kube, namespace), False
+    except KubeError as error:
+        if error.status != 403:
+            raise
+        found, hidden = [], True
+    if len({each.namespace for each in found}) > 1:
+        raise RefusedError(
+            f"spot-handler is installed more than once ({', '.join(map(str, found))}): "
+            "choose with --namespace"
+        )
+    return found, hidden
 
 
 def _caveats(flags: set[str], variables: set[str], launch: Launch) -> str:
@@ -114,12 +133,12 @@ def _caveats(flags: set[str], variables: set[str], launch: Launch) -> str:
     return "".join(f"; {words} {', '.join(names)}" for words, names in parts if names)
 
 
-def settings_in(launch: Launch) -> dict[str, str]:
-    """The settings that a container's variables and flags give, as text."""
-    given = {name: launch.variables.get(variable(name), "") for name in USED}
-    for word, following in zip_longest(launch.arguments, launch.arguments[1:], fillvalue="--"):
+def flags_in(arguments: Sequence[str]) -> dict[str, str]:
+    """The settings that these arguments of `run` give."""
+    given = {}
+    for word, following in zip_longest(arguments, arguments[1:], fillvalue="--"):
         flag, equals, value = word.partition("=")
         name = flag.removeprefix("--").replace("-", "_")
-        if flag.startswith("--") and name in USED:
+        if flag.startswith("--") and name in Settings.model_fields:
             given[name] = value if equals else "true" if following.startswith("--") else following
-    return {name: value for name, value in given.items() if value.strip()}
+    return given

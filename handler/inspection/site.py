@@ -8,7 +8,7 @@ from pathlib import Path
 
 from handler.core.node import Node
 from handler.inspection.errors import RefusedError
-from handler.inspection.installation import Installation, read_installation
+from handler.inspection.installation import Installation, Translator, read_installation
 from handler.kube.client import KubeClient
 from handler.kube.installed import NAME, NAME_LABEL
 from handler.kube.leadership import Leadership, read_leadership
@@ -24,7 +24,7 @@ class Site:
         self.kube = kube
         self.installation = installation
         self.settings = installation.settings
-        self.policy = self.settings.policy
+        self.policy = installation.policy
         self.clock = clock
         self.nodes = Nodes(kube, self.policy, self.clock)
         self._watch: asyncio.Task[None] | None = None
@@ -32,12 +32,16 @@ class Site:
     @classmethod
     @contextlib.asynccontextmanager
     async def open(
-        cls, kubeconfig: Path | None, context: str | None, flags: Mapping[str, str]
+        cls,
+        kubeconfig: Path | None,
+        context: str | None,
+        flags: Mapping[str, str],
+        translate: Translator,
     ) -> AsyncIterator["Site"]:
         # The API server sets it, so that a laptop's wrong time expires no notice.
         clock = Clock()
         async with KubeClient.connect(kubeconfig, context, clock) as kube:
-            site = cls(kube, await read_installation(kube, flags), clock)
+            site = cls(kube, await read_installation(kube, flags, translate), clock)
             try:
                 yield site
             finally:

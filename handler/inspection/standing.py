@@ -42,8 +42,9 @@ class Overview:
     # None if no replica leads.
     leader: str | None
     paused: bool
-    # How many nodes the daemon handles.
+    # How many nodes the daemon handles, and how many of those have a notice.
     handled: int
+    noticed: int
     nodes: list[Standing]
 
 
@@ -52,9 +53,10 @@ async def overview(site: Site, names: Sequence[str] = ()) -> Overview:
     leadership = await site.leadership()
     nodes = await site.all_nodes()
     shown = [node for node in nodes if (node.name in names if names else of_interest(node))]
-    handled = sum(map(site.nodes.is_ours, nodes))
+    ours = [node for node in nodes if site.nodes.is_ours(node)]
+    noticed = sum(bool(node.record.notices) for node in ours)
     found = await standings(site, shown)
-    return Overview(leadership.leader or None, leadership.paused, handled, found)
+    return Overview(leadership.leader or None, leadership.paused, len(ours), noticed, found)
 
 
 def of_interest(node: Node) -> bool:

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass, field
 
 from handler.kube.client import Json, KubeClient, KubeError
-from handler.kube.snapshot import collection, each, find
+from handler.kube.lookup import find
+from handler.kube.snapshot import collection, each
 
 NAME_LABEL, NAME = "app.kubernetes.io/name", "spot-handler"
 _REFERENCE = re.compile(r"\$\$|\$\(([^()]+)\)")

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from handler.core.times import read_time
 from handler.kube.client import Json, KubeClient
 from handler.kube.election import DURATION, LEASE, PAUSED
-from handler.kube.snapshot import collection, find
+from handler.kube.lookup import find
+from handler.kube.snapshot import collection
 from handler.telemetry.clock import Clock
 
 # A leader renews every second.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from handler.core.pod import Budget, Pod
 from handler.kube.budgets import BUDGETS
-from handler.kube.client import Json, KubeClient, KubeError
+from handler.kube.client import Json, KubeClient
 from handler.kube.pods import PODS, list_pods
 
 # With more nodes than this, one list of all pods is cheaper than a list for each.
@@ -33,15 +33,6 @@ async def each(kube: KubeClient, path: str, labels: str = "") -> AsyncIterator[J
     async for page in kube.pages(path, {"labelSelector": labels} if labels else None):
         for item in page["items"]:
             yield item
-
-
-async def find(kube: KubeClient, path: str) -> Json | None:
-    try:
-        return await kube.request("GET", path)
-    except KubeError as error:
-        if error.status == 404:
-            return None
-        raise
 
 
 async def pods_by_node(kube: KubeClient, nodes: list[str]) -> dict[str, list[Pod]]:

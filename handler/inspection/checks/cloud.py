@@ -20,7 +20,8 @@ from handler.inspection.checks.result import Grade, Result, SkippedError
 from handler.inspection.site import Site
 from handler.inspection.words import count, some
 from handler.kube.installed import NAME
-from handler.kube.snapshot import collection, find
+from handler.kube.lookup import find
+from handler.kube.snapshot import collection
 from handler.settings import Settings
 
 _Found = TypeVar("_Found")

@@ -17,8 +17,9 @@ from handler.inspection.site import Site
 from handler.inspection.words import count, some
 from handler.kube.client import Json, KubeError
 from handler.kube.installed import NAME, NAME_LABEL, launch_of
+from handler.kube.lookup import find
 from handler.kube.pods import PODS
-from handler.kube.snapshot import collection, each, find
+from handler.kube.snapshot import collection, each
 
 _ADMISSION = "/apis/admissionregistration.k8s.io/v1"
 _FENCE = f"{NAME_LABEL}={NAME},app.kubernetes.io/component=fence"

@@ -1,0 +1,201 @@
+import json
+import shlex
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from handler.lab import chart, objects
+from handler.lab.waiting import eventually, together
+from tests.commands.aws import answering, simulator
+from tests.deploy import stacks
+
+ROLE = "arn:aws:iam::123456789012:role/spot-handler"
+EVERYTHING = {"Deployment", *chart.RIGHTS, *chart.FENCE}
+
+
+@asynccontextmanager
+async def the_stack(cluster, operator, groups):
+    """The template in deploy/, in moto, and groups there with one node each.
+
+    Gives the nodes, the stack and the environment in which a command sees all that.
+    """
+    stack = stacks.cloudformation(AutoScalingGroupNames="workers")
+    cloud = cluster.cloud
+    sqs, events, scaling = [await cloud.client(each) for each in ("sqs", "events", "autoscaling")]
+    async with AsyncExitStack() as undo:
+        cluster.queue = await undo.enter_async_context(cloud.queue(stacks.NAME))
+        await events.remove_targets(Rule=stacks.NAME, Ids=["queue"])
+        policy = json.dumps({"Statement": stack.queue_policy})
+        await sqs.set_queue_attributes(QueueUrl=cluster.queue.url, Attributes={"Policy": policy})
+        for name, pattern in stack.patterns.items():
+            await events.put_rule(Name=name, EventPattern=json.dumps(pattern))
+            undo.push_async_callback(events.delete_rule, Name=name)
+            await events.put_targets(Rule=name, Targets=[{"Id": "q", "Arn": stack.targets[name]}])
+            undo.push_async_callback(events.remove_targets, Rule=name, Ids=["q"])
+        image = {"ImageId": "ami-0123456789abcdef0", "InstanceType": "m5.large"}
+        await scaling.create_launch_configuration(LaunchConfigurationName="demo", **image)
+        undo.push_async_callback(
+            scaling.delete_launch_configuration, LaunchConfigurationName="demo"
+        )
+        for group, hook in groups.items():
+            named = {"AutoScalingGroupName": group}
+            await scaling.create_auto_scaling_group(
+                **named,
+                LaunchConfigurationName="demo",
+                MinSize=1,
+                MaxSize=1,
+                AvailabilityZones=[objects.ZONE],
+            )
+            undo.push_async_callback(scaling.delete_auto_scaling_group, **named, ForceDelete=True)
+            if hook:
+                transition = "autoscaling:EC2_INSTANCE_TERMINATING"
+                await scaling.put_lifecycle_hook(
+                    **named, LifecycleHookName=hook, LifecycleTransition=transition
+                )
+        for found in (await scaling.describe_auto_scaling_instances())["AutoScalingInstances"]:
+            if found["AutoScalingGroupName"] in groups:
+                await cluster.add_node(instance_id=found["InstanceId"])
+        iam = await undo.enter_async_context(answering(simulator(stack.rights)))
+        yield stack, {"AWS_ENDPOINT_URL_IAM": iam, "AWS_ENDPOINT_URL_AUTO_SCALING": cloud.url}
+
+
+async def until_ready(cluster):
+    async def ready():
+        return (await cluster.api.get("Deployment", "spot-handler"))["status"].get("readyReplicas")
+
+    await eventually(ready, "the chart's Deployment to be ready")
+
+
+async def test_the_chart_and_the_stack_pass_and_each_fault_in_aws_is_found(cluster, operator):
+    async with the_stack(cluster, operator, {"workers": "spot-handler"}) as (stack, env):
+        values = {"fence": {"namespaces": [cluster.namespace]}, "aws": {"roleArn": ROLE}}
+        await cluster.run_daemon_set("consul", tolerate_all=True)
+        daemon = await cluster.start_daemon(values=values)
+        await operator.install(EVERYTHING, **values)
+        await together(until_ready(cluster), daemon.logs("leading"))
+
+        healthy = await operator.run("doctor", "--strict", env=env)
+        assert healthy.code == 0
+        assert healthy.line("12 ok")
+        await daemon.stop()
+
+        sqs, events = await cluster.cloud.client("sqs"), await cluster.cloud.client("events")
+        await events.disable_rule(Name="demo-warnings")
+        for statement in stack.queue_policy:
+            for condition in statement["Condition"].values():
+                condition["aws:SourceArn"] = [
+                    a for a in condition["aws:SourceArn"] if "states" not in a
+                ]
+        stack.rights[:] = [each for each in stack.rights if each["Sid"] != "HoldAndReleaseHooks"]
+        faults = {
+            "KmsMasterKeyId": "alias/aws/sqs",
+            "Policy": json.dumps({"Statement": stack.queue_policy}),
+        }
+        await sqs.set_queue_attributes(QueueUrl=cluster.queue.url, Attributes=faults)
+        await cluster.queue.dead_letters.send("rubbish")
+        await cluster.send("untouched")
+
+        sick = await operator.run("doctor", env=env)
+        assert sick.code == 3
+        assert sick.line("fail", "leader")
+        assert sick.line("fail", "KMS key")
+        assert sick.line("warn", "1 dead letter")
+        assert sick.line("fail", "refuses the events of demo-states")
+        assert sick.line("fix: aws events enable-rule --name demo-warnings")
+        assert sick.line("fail", "no rule brings spot warnings")
+        assert sick.line("fail", "autoscaling:CompleteLifecycleAction", "group workers")
+        assert await cluster.queue.take() == ["untouched"]
+
+
+async def test_each_group_is_judged_by_whether_its_hook_reaches_the_queue(cluster, operator):
+    groups = {"workers": "spot-handler", "unnamed": "spot-handler", "bare": None}
+    groups |= {"managed": "Terminate-LC-Hook", "shared": "backup"}
+    async with the_stack(cluster, operator, groups) as (_, env):
+        ran = await operator.run("doctor", "--queue-url", cluster.queue.url, env=env)
+
+    assert ran.line("fail", "unnamed has the terminate hook spot-handler")
+    assert ran.line("warn", "shared has the terminate hook backup")
+    assert ran.line("warn", "bare has no terminate hook")
+    assert ran.line("ok", "managed (by EKS), workers/spot-handler")
+    assert ran.line("skip", "iam", "--role-arn")
+
+
+async def test_faults_in_the_cluster_are_found_and_the_printed_patch_cures(cluster, operator):
+    await cluster.add_nodes(2)
+    zones = [
+        {"matchExpressions": [{"key": key, "operator": "Exists"}]}
+        for key in ("topology.kubernetes.io/zone", "kubernetes.io/os")
+    ]
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": zones}}
+    rival = {
+        "image": "lab.invalid/aws-node-termination-handler:1",
+        "env": [{"name": "QUEUE_URL", "value": cluster.queue.url}],
+    }
+    await together(
+        cluster.run_daemon_set(
+            "consul", tolerate_all=True, spec={"affinity": {"nodeAffinity": required}}
+        ),
+        cluster.run_deployment("nth", container=rival),
+    )
+
+    def without_eviction(manifest):
+        if "rules" in manifest:
+            manifest["rules"] = [
+                r for r in manifest["rules"] if r["resources"] != ["pods/eviction"]
+            ]
+
+    await operator.install({"Deployment", *chart.RIGHTS}, without_eviction)
+    await until_ready(cluster)
+    virtual = [
+        await cluster.add_virtual_node("vk", labels={"type": "virtual-kubelet"}),
+        await cluster.add_virtual_node("odd", labels={"eks.amazonaws.com/compute-type": "fargate"}),
+    ]
+
+    async def wanted():
+        return (await cluster.api.get("DaemonSet", "consul"))["status"]["desiredNumberScheduled"]
+
+    async def has(count):
+        return (
+            await wanted() == count
+            and len(await cluster.api.items("Pod", labels="app=consul")) >= count
+        )
+
+    await eventually(lambda: has(4), "the agent to want the virtual nodes")
+
+    ran = await operator.run("doctor", "-o", "json")
+
+    def found(check, text):
+        (result,) = (c for c in ran.json["checks"] if c["check"] == check and text in c["text"])
+        return result
+
+    assert ran.code == 3
+    assert found("rbac", "may not")["text"].endswith("may not create pods/eviction")
+    assert f"fence.namespaces={{consul,{cluster.namespace}}}" in found("fence", "lacks")["fix"]
+    assert found("fence", "no admission policy")["grade"] == "fail"
+    assert found("rivals", f"{cluster.namespace}/nth is given the same queue")["grade"] == "fail"
+    cure = shlex.split(found("stranded", f"{len(virtual)} pods")["fix"])
+    assert cure[:6] == ["kubectl", "-n", cluster.namespace, "patch", "daemonset", "consul"]
+    await cluster.api.patch("DaemonSet", "consul", json.loads(cure[-1]))
+    await eventually(lambda: has(2), "the agent to want only the real nodes")
+
+
+async def test_a_check_without_the_rights_says_so_and_stops_no_other(cluster, operator):
+    await cluster.add_node()
+    await operator.install()
+    await until_ready(cluster)
+
+    async with answering(lambda _: None) as url:
+        options = {"token": await cluster.daemon_token(), "env": {"AWS_ENDPOINT_URL": url}}
+        ran = await operator.run("doctor", **options)
+        assert "from Pod" in ran.line("Settings:")
+        assert ran.line("skip", "rbac", "subjectaccessreviews")
+        assert ran.line("skip", "fence", "validatingadmissionpolicybindings")
+        assert ran.line("skip", "queue  ", "AWS denies you sqs:GetQueueAttributes")
+        assert ran.line("ok", "1 of 1 node handled")
+
+        # As by kubectl exec, where the pod's rights are the caller's own.
+        options["env"] |= {
+            "SPOT_HANDLER_POD_NAME": "a",
+            "SPOT_HANDLER_NAMESPACE": cluster.namespace,
+        }
+        inside = await operator.run("doctor", **options)
+        assert inside.line("Settings: this pod's")
+        assert inside.line("ok", "rbac", "this pod has")

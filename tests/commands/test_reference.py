@@ -1,0 +1,70 @@
+import re
+import subprocess
+import sys
+
+import click
+import pytest
+from click.testing import CliRunner
+
+from handler.cli import main
+from handler.settings import Settings
+from tests.commands import settings_page
+from tests.deploy.chart import ROOT
+
+SHARED = {"--namespace", "--kubeconfig", "--context", "--output"}
+OPERATORS = ("plan", "doctor", "status", "drain", "cancel", "drill")
+
+
+def flags_in(section):
+    """Those that its tables describe: the first cell of each row."""
+    cells = re.findall(r"^\| (`-.*?) \|", section, re.MULTILINE)
+    return set(re.findall(r"--[a-z-]+", " ".join(cells)))
+
+
+def test_the_settings_page_is_current():
+    written = settings_page.PAGE.read_text(encoding="utf-8")
+    assert written == settings_page.page(), "run: python -m tests.commands.settings_page"
+    assert flags_in(written) == {f"--{name.replace('_', '-')}" for name in Settings.model_fields}
+
+
+def test_the_command_reference_has_each_command_and_exactly_its_flags():
+    _, *parts = re.split(r"^## (.*)$", (ROOT / "docs/commands.md").read_text(), flags=re.MULTILINE)
+    sections = dict(zip(parts[::2], parts[1::2], strict=True))
+    context = click.Context(main)
+
+    assert {title for title in sections if title.islower()} == set(main.list_commands(context))
+    assert flags_in(sections["What they share"]) == SHARED
+    for name in main.list_commands(context):
+        params = main.get_command(context, name).params
+        if name == "run":
+            params = [param for param in params if param.name not in Settings.model_fields]
+        flags = {o for p in params for o in (*p.opts, *p.secondary_opts) if o.startswith("--")}
+        assert flags_in(sections[name]) | (SHARED if name in OPERATORS else set()) == flags, name
+
+
+def test_help_loads_no_client():
+    script = (
+        f"import sys, {', '.join(f'handler.cli.{name}' for name in OPERATORS)}\n"
+        "print(*{'aiohttp', 'botocore', 'kubernetes_asyncio'} & sys.modules.keys())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("plan", "name a node, or give --all"),
+        ("cancel a --all", "but not both"),
+        ("cancel --all --force", "name the nodes, or give --cause"),
+        ("drain", "NODE"),
+        ("drain a --for soon", "90s, 5m or 1h30m"),
+        ("drill a --timeout 0", "from 1s to 30d"),
+        (f"drain a --reason {'x' * 256}", "up to 255 characters"),
+        ("status --kubeconfig /no/such/file", "does not exist"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_wrong_command_line_is_refused_without_a_cluster(words, complaint):
+    result = CliRunner().invoke(main, words.split(), env={"KUBECONFIG": "/no/such/file"})
+    assert result.exit_code == 2
+    assert complaint in result.stderr
