@@ -1,10 +1,10 @@
 """Keeps lifecycle actions alive, and completes them."""
 
 import asyncio
+import contextlib
 import math
 import random
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 import structlog
@@ -70,7 +70,7 @@ class Heartbeats:
             lambda: max((1 - left / whole for left, whole in self._times()), default=0)
         )
 
-    @asynccontextmanager
+    @contextlib.asynccontextmanager
     async def keeping(self, pulse: Pulse) -> AsyncIterator[Pulse]:
         action = pulse.action
         if (heart := self._hearts.get(action)) is None:
@@ -106,6 +106,12 @@ class Heartbeats:
                 settled(action, transition, result if found else "gone")
                 return
         settled(action, transition, "out_of_time")
+
+    async def lapses_after(self, action: Action) -> float:
+        """The seconds that it lasts without a heartbeat, or the least that they can be."""
+        with contextlib.suppress(AwsError):
+            return (await self._autoscaling.timeouts(action) or _SHORTEST).heartbeat
+        return _SHORTEST.heartbeat
 
     async def _beat(self, action: Action, heart: _Heart) -> None:
         backoff = Backoff(0.5, 5)

@@ -16,6 +16,8 @@ from handler.telemetry.clock import Clock
 # Most hooks are on their Node sooner than this, and need no heartbeat from here.
 _PROMPT = 1.0
 _ASK_AGAIN = 3.0
+# The share of its timeout for which a hook of unknown owner is left alone.
+_LAST_RESORT = 0.6
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class UnrecordedHooks:
 
     async def _watch(self, pulse: Pulse, wake: asyncio.Event, claimed: asyncio.Event) -> None:
         await asyncio.sleep(_PROMPT)
-        while not await self._likely_ours(pulse.action.instance):  # noqa: ASYNC110 - asks EC2
+        while not await self._ours_to_keep(pulse):  # noqa: ASYNC110 - asks EC2
             await asyncio.sleep(_ASK_AGAIN)
         claimed.set()
         while not pulse.gone and self.clock.now() < pulse.limit:
@@ -67,11 +69,13 @@ class UnrecordedHooks:
             # became Ready, or for one that may be someone else's.
             settled(pulse.action, transition, "out_of_time")
 
-    async def _likely_ours(self, instance: str) -> bool:
-        proof = await self._proof(instance)
-        # Blind, we take what is on our own queue for ours: a heartbeat decides nothing.
-        blind = self.nodes.watch.problem is not None and not self.shared_queue
-        return proof is Proof.OURS or (proof is Proof.NONE and blind)
+    async def _ours_to_keep(self, pulse: Pulse) -> bool:
+        proof = await self._proof(pulse.action.instance)
+        if proof is not Proof.NONE or self.shared_queue or self.nodes.watch.problem is None:
+            return proof is Proof.OURS
+        # Blind, we would rather prolong a stranger's hook than let one of ours lapse.
+        lasts = await self.heartbeats.lapses_after(pulse.action)
+        return self.clock.now() > pulse.issued + _LAST_RESORT * lasts
 
     async def _proof(self, instance: str) -> Proof:
         if nodes := self.nodes.of_instance(instance):
