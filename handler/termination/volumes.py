@@ -62,13 +62,14 @@ class Detachment:
         """Those with claims: the ones that leave before the agents, and the ones that stay."""
         site = self._site
         leaving: list[Pod] = []
-        staying = [pod for pod, _ in site.plan.kept if pod.claims]
+        staying = [pod for pod, _ in site.plan.kept if pod.claims and not pod.ended]
         for entry in (entry for entry in site.plan.entries if entry.pod.claims):
             # A pod that came back after its eviction is not evicted again.
             newcomer = entry.pod.created >= int(site.node.record.started or 0)
-            stays = entry.role is Role.AGENT or (newcomer and not site.signalled(entry.pod.uid))
+            returned = newcomer and not entry.pod.ended and not site.signalled(entry.pod.uid)
+            stays = entry.role is Role.AGENT or returned
             (staying if stays else leaving).append(entry.pod)
-        return leaving, [pod for pod in staying if not pod.ended]
+        return leaving, staying
 
     def _attached(self, staying: list[Pod]) -> set[str] | None:
         attached = self._volumes.attachments.volumes_on(self._site.node.name)
@@ -97,10 +98,8 @@ class Detachment:
         site, attachments, clock = self._site, self._volumes.attachments, self._volumes.clock
         last: object = None
         with attachments.listening(site.node.name, self._bell.set):
-            while not self._denied:
-                await self._read_claims()
-                self._denied = self._denied or attachments.denied
-                if last != (last := (self.holds(), self._denied)):
+            while await self._read_claims() and not attachments.denied:
+                if last != (last := self.holds()):
                     site.wake()
                 await clock.wait(self._bell, clock.now() + _TICK)
         log.warning(
@@ -108,17 +107,21 @@ class Detachment:
             "persistentvolumeclaims",
             node=site.node.name,
         )
+        self._denied = True
+        site.wake()
 
-    async def _read_claims(self) -> None:
+    async def _read_claims(self) -> bool:
+        """False if we may not."""
         if not self._volumes.attachments.volumes_on(self._site.node.name):
-            return
+            return True
         wanted = {(pod.namespace, claim) for pod in self._pods()[1] for claim in pod.claims}
         try:
             for key in wanted - self._claims.keys():
                 self._claims[key] = (await read_claim(self._volumes.kube, *key)).volume
         except KubeError as error:
             # Any other failure is counted at the edge, and tried again.
-            self._denied = error.status == 403
+            return error.status != 403
+        return True
 
     def close(self) -> None:
         if not self._needed.is_set():

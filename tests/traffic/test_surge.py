@@ -108,7 +108,7 @@ async def test_without_capacity_a_pod_serves_while_it_can_and_still_stops_cleanl
     await cluster.api.patch("Node", waiting.name, {"spec": {"unschedulable": True}})
     await cluster.start_daemon(**SURGE, margin=4, surge_wait=12)
 
-    warning = messages.spot_warning(node.instance_id, seconds_left=20)
+    warning = messages.spot_warning(node.instance_id, seconds_left=22)
     await cluster.send(warning)
     hook = await cluster.begin_hook(waiting)
     await until_released(cluster, lone, guarded, patient)

@@ -1,0 +1,168 @@
+"""Leaving load balancers."""
+
+import math
+
+import pytest
+
+from handler.aws.balancers import Balancers
+from handler.aws.service import connect_aws
+from handler.core.balancers import CLASSIC, TARGET_GROUP, State
+from handler.core.marks import EXCLUDED
+from handler.lab import messages
+from handler.lab.balancers import LoadBalancers
+from handler.lab.cloud import aws_environment
+from handler.lab.waiting import together
+from handler.telemetry.clock import Clock
+
+
+@pytest.fixture
+async def elb():
+    async with LoadBalancers.start() as started:
+        yield started
+
+
+def calls(elb, operation):
+    return [call for call in elb.calls if call.operation == operation]
+
+
+async def test_the_hook_and_the_agents_wait_for_load_balancers_but_not_past_a_deadline(
+    cluster, elb
+):
+    hooked, spot, repaired, spare = nodes = await cluster.add_nodes(4)
+    ids = [node.instance_id for node in nodes]
+    web = elb.add_group("web", ids, delay=5, ports=(30080, 30443))
+    classic = elb.add_classic("old", ids, delay=6)
+    slow = elb.add_group("slow", [spot.instance_id], delay=300)
+    elb.add_group("pods", ["10.0.0.1"], target_type="ip")
+    (app,), (spot_app,), _ = await together(
+        cluster.run_deployment("app", node=hooked),
+        cluster.run_deployment("spot-app", node=spot, grace=2),
+        cluster.run_daemon_set("agent", grace=2),
+    )
+    daemon = await cluster.start_daemon(
+        deregister=True, load_balancer_lead=3, margin=4, env=elb.environment
+    )
+    elb.fail("Throttling", operation="DeregisterTargets", times=1)
+
+    warning = messages.spot_warning(spot.instance_id, seconds_left=25)
+    await cluster.send(warning, messages.scheduled_change(repaired.instance_id, starts_in=1800))
+    hook = await cluster.begin_hook(hooked)
+    await hook.wait()
+
+    assert EXCLUDED in (await cluster.read_node(hooked))["metadata"]["labels"]
+    assert app.deleted > hook.begun + 3
+    (agent,) = cluster.pods("agent", node=hooked)
+    for target in web.of(hooked.instance_id) + classic.of(hooked.instance_id):
+        assert target.drained < agent.signalled < hook.ended
+    assert "balancers_left" not in await cluster.verdict(hooked)
+
+    verdict = await cluster.verdict(spot)
+    assert verdict["balancers_left"] == ["target-group/slow"]
+    assert verdict["outcome"] == "clean"
+    (agent,) = cluster.pods("agent", node=spot)
+    assert slow.targets[0].deregistered < agent.signalled
+    assert spot_app.ended < agent.ended < messages.deadline_of(warning)
+
+    # Maintenance is undone after the reboot, and nothing would register the instance again.
+    await cluster.verdict(repaired)
+    for untouched in (repaired, spare):
+        targets = web.of(untouched.instance_id) + classic.of(untouched.instance_id)
+        assert {target.deregistered for target in targets} == {math.inf}
+    assert not [c for c in elb.calls if "/pods/" in c.params.get("TargetGroupArn", "")]
+    assert await daemon.metric("spot_handler_deregistrations_total", result="accepted") == 5
+
+
+async def test_many_nodes_share_one_scan_within_the_quota(cluster, elb):
+    nodes = await cluster.add_nodes(12)
+    ids = [node.instance_id for node in nodes]
+    for number in range(50):
+        elb.add_group(f"other-{number}", ["i-0123456789abcdef0"])
+    ours = [elb.add_group(f"ours-{number}", ids, delay=2) for number in range(3)]
+    # One that has been terminated meanwhile must not keep the others in.
+    elb.terminated.add(ids[0])
+    await cluster.start_daemon(
+        deregister=True, deregister_types="target-group", env=elb.environment
+    )
+
+    hooks = [cluster.autoscaling.begin(instance) for instance in ids]
+    await cluster.send(*(hook.event() for hook in hooks))
+    await together(*(hook.wait() for hook in hooks[1:]))
+
+    for hook, instance in zip(hooks[1:], ids[1:], strict=True):
+        assert all(group.of(instance)[0].drained < hook.ended for group in ours)
+    assert not [call for call in elb.calls if call.error == "Throttling"]
+    reads = [call.params["TargetGroupArn"] for call in calls(elb, "DescribeTargetHealth")]
+    # Once by the survey at rest, and once by the scan.
+    assert max(reads.count(arn) for arn in reads if "other" in arn) <= 2
+    assert not calls(elb, "DescribeLoadBalancers")
+
+
+async def test_a_missing_right_is_named_and_holds_no_hook(cluster, elb):
+    node = await cluster.add_node()
+    elb.add_group("web", [node.instance_id], delay=300)
+    elb.fail("AccessDenied", operation="DeregisterTargets")
+    elb.fail("AccessDenied", operation="DescribeLoadBalancers")
+    daemon = await cluster.start_daemon(deregister=True, env=elb.environment)
+
+    await (await cluster.begin_hook(node)).wait()
+
+    left = (await cluster.verdict(node))["balancers_left"]
+    assert left == ["(classic-elb not readable)", "target-group/web"]
+    assert "AWS denies elasticloadbalancing:DeregisterTargets" in daemon.output
+
+
+@pytest.fixture
+async def edge(lab, elb, monkeypatch):
+    """Gives the daemon's own client: for moto, or with an environment laid over that."""
+
+    def connect(environment):
+        for name, value in (aws_environment(lab.cloud.url, lab.cloud.url) | environment).items():
+            monkeypatch.setenv(name, value)
+        return connect_aws(messages.REGION, Clock())
+
+    return connect
+
+
+async def test_every_page_is_listed_and_a_deleted_group_has_no_members(elb, edge):
+    for number in range(500):
+        elb.add_group(f"group-{number}", ["i-1"])
+    async with edge(elb.environment) as aws:
+        balancers = Balancers(aws)
+        groups = await balancers.of_kind(TARGET_GROUP)
+        del elb.groups[groups[0].name]
+
+        assert len(set(groups)) == 500
+        assert await balancers.members(groups[0], ["i-1"]) == []
+
+
+async def test_another_implementation_of_the_api_takes_the_same_calls(lab, edge):
+    instance = await lab.cloud.run_instance()
+    ec2, v2, v1 = [await lab.cloud.client(name) for name in ("ec2", "elbv2", "elb")]
+    subnet = (await ec2.describe_subnets())["Subnets"][0]
+    made = await v2.create_target_group(Name="web", Protocol="TCP", Port=80, VpcId=subnet["VpcId"])
+    arn = made["TargetGroups"][0]["TargetGroupArn"]
+    made = await v2.create_load_balancer(Name="web", Type="network", Subnets=[subnet["SubnetId"]])
+    await v2.create_listener(
+        LoadBalancerArn=made["LoadBalancers"][0]["LoadBalancerArn"],
+        Protocol="TCP",
+        Port=80,
+        DefaultActions=[{"Type": "forward", "TargetGroupArn": arn}],
+    )
+    await v2.register_targets(TargetGroupArn=arn, Targets=[{"Id": instance}])
+    listener = {"Protocol": "tcp", "LoadBalancerPort": 80, "InstancePort": 80}
+    await v1.create_load_balancer(
+        LoadBalancerName="old", Listeners=[listener], Subnets=[subnet["SubnetId"]]
+    )
+    await v1.register_instances_with_load_balancer(
+        LoadBalancerName="old", Instances=[{"InstanceId": instance}]
+    )
+
+    async with edge({}) as aws:
+        balancers = Balancers(aws)
+        for kind in (TARGET_GROUP, CLASSIC):
+            (balancer,) = await balancers.of_kind(kind)
+            (member,) = await balancers.members(balancer, [instance])
+            assert (member.instance, member.state) == (instance, State.SERVING)
+            await balancers.deregister(balancer, [member])
+            after = await balancers.members(balancer, [instance])
+            assert {each.state for each in after} <= {State.IDLE}
