@@ -1,4 +1,5 @@
-# The SQS queue that AWS's notices arrive on. The one required value.
+# The SQS queue that AWS's notices arrive on. The one required value, unless settings.source is
+# metadata.
 queueUrl: ""
 # Set it where lifecycle hooks are used. The hook of an instance that never became a Node is
 # completed only if the instance is tagged kubernetes.io/cluster/<clusterName>.
@@ -41,6 +42,13 @@ caBundle:
   configMap: ""
   key: ca.crt
 
+# A Secret with the URL to post each termination to. docs/webhooks.md has the rest.
+webhook:
+  secretName: ""
+  urlKey: url
+  # A key of the same Secret, with headers for each post.
+  headersKey: ""
+
 serviceAccount:
   create: true
   # Empty means the Deployment's name.
@@ -82,6 +90,21 @@ tolerations:
 affinity: {}
 # Empty means: prefer different nodes and zones.
 topologySpreadConstraints: []
+
+# With settings.source=metadata, a DaemonSet takes the Deployment's place. nodeSelector and affinity
+# still apply, and virtual and Fargate nodes are always left out.
+daemonSet:
+  # An instance's default hop limit keeps IMDSv2 from other pods. It takes httpPort on every node,
+  # and needs the privileged Pod Security level.
+  hostNetwork: true
+  priorityClassName: system-node-critical
+  # It must also run on a node that is marked, to finish the drain or to undo it.
+  tolerations:
+    - operator: Exists
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: 10%
 
 # With these two, the pod meets the restricted Pod Security level.
 podSecurityContext:

@@ -15,14 +15,17 @@
 {{- end -}}
 
 {{- define "spot-handler.environment" -}}
-{{- $env := dict
-  "SPOT_HANDLER_QUEUE_URL" (required "queueUrl is required: the URL of the SQS queue, an output of the templates in deploy/" .Values.queueUrl)
-  "SPOT_HANDLER_HTTP_PORT" .Values.httpPort
--}}
-{{- if not (regexMatch "^https?://[^/]+/." (trim .Values.queueUrl)) -}}
+{{- $env := dict "SPOT_HANDLER_HTTP_PORT" .Values.httpPort -}}
+{{- if include "spot-handler.perNode" . -}}
+{{- if .Values.queueUrl }}{{ fail "queueUrl has no use with settings.source=metadata: remove one" }}{{ end -}}
+{{- else if not .Values.queueUrl -}}
+{{- fail "queueUrl is required: the URL of the SQS queue, an output of the templates in deploy/" -}}
+{{- else if not (regexMatch "^https?://[^/]+/." (trim .Values.queueUrl)) -}}
 {{- fail "queueUrl must be the queue's URL, not its name or ARN: https://sqs.REGION.amazonaws.com/ACCOUNT/NAME" -}}
 {{- end -}}
 {{- range $name, $value := dict
+  "SPOT_HANDLER_QUEUE_URL" .Values.queueUrl
+  "SPOT_HANDLER_WEBHOOK_URL_FILE" (and .Values.webhook.secretName "/etc/spot-handler/webhook/url")
   "SPOT_HANDLER_CLUSTER_NAME" .Values.clusterName
   "SPOT_HANDLER_FENCE_NAMESPACES" (include "spot-handler.fenced" .)
   "AWS_REGION" .Values.aws.region
@@ -46,6 +49,13 @@
 - name: {{ $name }}
   {{- /* The kubelet expands $(NAME) and halves $$, unless each $ is doubled. */}}
   value: {{ include "spot-handler.text" $value | replace "$" "$$" | quote }}
+{{- end }}
+{{- with .Values.webhook.headersKey }}
+- name: SPOT_HANDLER_WEBHOOK_HEADERS
+  valueFrom:
+    secretKeyRef:
+      name: {{ required "webhook.headersKey needs webhook.secretName" $.Values.webhook.secretName | quote }}
+      key: {{ quote . }}
 {{- end }}
 {{- if .Values.proxy.url }}
 - name: NO_PROXY

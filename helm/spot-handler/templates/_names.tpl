@@ -31,3 +31,8 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" | trunc 63 }}
 {{- end -}}
+
+{{/* Not empty if a daemon on each node reads its own instance metadata. */}}
+{{- define "spot-handler.perNode" -}}
+{{- if eq (toString (.Values.settings | default dict).source) "metadata" }}true{{ end -}}
+{{- end -}}

@@ -36,3 +36,43 @@ its successor out of a zone that has one node.
 {{- end -}}
 {{- toYaml .Values.tolerations -}}
 {{- end -}}
+
+{{/* The Deployment's placement. */}}
+{{- define "spot-handler.anywhereSafe" -}}
+tolerations:
+  {{- include "spot-handler.tolerations" . | nindent 2 }}
+affinity:
+  {{- .Values.affinity | default (include "spot-handler.affinity" . | fromYaml) | toYaml | nindent 2 }}
+topologySpreadConstraints:
+  {{- .Values.topologySpreadConstraints | default (include "spot-handler.spread" . | fromYamlArray) | toYaml | nindent 2 }}
+{{- with .Values.priorityClassName }}
+priorityClassName: {{ . }}
+{{- end }}
+{{- end -}}
+
+{{/* The DaemonSet's. Terms are ORed, so what excludes virtual nodes must be in every one. */}}
+{{- define "spot-handler.onEachNode" -}}
+{{- $real := list
+  (dict "key" "type" "operator" "NotIn" "values" (list "virtual-kubelet"))
+  (dict "key" "eks.amazonaws.com/compute-type" "operator" "NotIn" "values" (list "fargate" "hybrid"))
+-}}
+{{- $affinity := deepCopy .Values.affinity -}}
+{{- $nodes := $affinity.nodeAffinity | default dict -}}
+{{- $required := $nodes.requiredDuringSchedulingIgnoredDuringExecution | default dict -}}
+{{- $terms := $required.nodeSelectorTerms | default (list dict) -}}
+{{- range $terms -}}
+{{- $_ := set . "matchExpressions" (concat (.matchExpressions | default list) $real) -}}
+{{- end -}}
+{{- $_ := set $nodes "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" $terms) -}}
+affinity:
+  {{- set $affinity "nodeAffinity" $nodes | toYaml | nindent 2 }}
+tolerations:
+  {{- toYaml .Values.daemonSet.tolerations | nindent 2 }}
+{{- with .Values.daemonSet.priorityClassName }}
+priorityClassName: {{ . }}
+{{- end }}
+{{- if .Values.daemonSet.hostNetwork }}
+hostNetwork: true
+dnsPolicy: ClusterFirstWithHostNet
+{{- end }}
+{{- end -}}

@@ -25,6 +25,9 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+{{- $kinds := list "ClusterRole" }}
+{{- if not (include "spot-handler.perNode" .) }}
+{{- $kinds = append $kinds "Role" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -42,7 +45,8 @@ rules:
     resources: [leases]
     resourceNames: [spot-handler]
     verbs: [get, update]
-{{- range $kind := list "ClusterRole" "Role" }}
+{{- end }}
+{{- range $kind := $kinds }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding
