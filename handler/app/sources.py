@@ -1,6 +1,8 @@
 """Wires where notices come from."""
 
-from handler.app.daemon import Daemon
+import os
+
+from handler.app.daemon import Daemon, StartupError
 from handler.aws.queue import MISSING_QUEUE, Queue
 from handler.hooks.heartbeats import Heartbeats
 from handler.hooks.keeper import HookKeeper
@@ -61,6 +63,12 @@ def _refused_by_queue(daemon: Daemon, inbox: Inbox) -> str | None:
 
 
 def wire_metadata(daemon: Daemon) -> None:
+    disabled = os.environ.get("AWS_EC2_METADATA_DISABLED", "").strip().lower() == "true"
+    if disabled and "metadata_url" not in daemon.settings.model_fields_set:
+        raise StartupError(
+            "notices are to come from instance metadata, which AWS_EC2_METADATA_DISABLED forbids: "
+            "unset it, or set SPOT_HANDLER_METADATA_URL"
+        )
     source = MetadataSource(daemon.settings, daemon.nodes, daemon.recorder, daemon.clock)
     daemon.metadata = source
     daemon.jobs.append(source.run)

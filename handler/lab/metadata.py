@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Literal, Self
+from typing import Self
 
 from aiohttp import web
 
@@ -22,9 +22,9 @@ LIFECYCLE = "meta-data/autoscaling/target-lifecycle-state"
 class Metadata:
     def __init__(self, instance_id: str) -> None:
         self.url = ""
-        # With "out of reach", a token's answer is lost, as it is past the hop limit.
-        self.tokens: Literal["required", "optional"] = "required"
-        self.token_answer: Literal["given", "out of reach"] = "given"
+        self.tokens_required = True
+        # If so, the answer with a token is lost.
+        self.past_hop_limit = False
         # By path under /latest/: the text, or the status to fail with.
         self.documents: dict[str, str | int] = {
             "dynamic/instance-identity/document": json.dumps(
@@ -95,7 +95,7 @@ class Metadata:
         life = request.headers.get("X-aws-ec2-metadata-token-ttl-seconds", "")
         if not life.isdecimal() or not 1 <= int(life) <= 21600:
             return web.Response(status=400)
-        if self.token_answer == "out of reach" and request.transport:  # noqa: S105
+        if self.past_hop_limit and request.transport:
             request.transport.abort()
         self._issued.add(token := secrets.token_urlsafe())
         return web.Response(text=token)
@@ -103,7 +103,7 @@ class Metadata:
     async def _give_document(self, request: web.Request) -> web.Response:
         token, path = request.headers.get("X-aws-ec2-metadata-token"), request.match_info["path"]
         self.reads.append((path, token in self._issued))
-        if token not in self._issued and (token or self.tokens == "required"):
+        if token not in self._issued and (token or self.tokens_required):
             return web.Response(status=401)
         found = self.documents.get(path, 404)
         return web.Response(status=found) if isinstance(found, int) else web.Response(text=found)

@@ -1,0 +1,85 @@
+"""What aws-node-termination-handler can be asked to do once the workloads have ended."""
+
+import asyncio
+from dataclasses import replace
+
+import structlog
+
+from handler.core.node import Node
+from handler.core.plan import Role
+from handler.core.progress import Holds
+from handler.core.record import Mark, Record
+from handler.core.record_format import NewerRecordError
+from handler.core.verdict import Outcome
+from handler.kube.client import KubeError
+from handler.kube.nodes import NodeGoneError, Nodes
+from handler.telemetry.clock import Clock
+from handler.termination.steps import Site
+
+log = structlog.get_logger()
+
+_RETRY = 2.0
+# After these, a workload may still run, and the taint would take its volumes from under it.
+_UNFINISHED = frozenset({Outcome.PODS_REMAINING, Outcome.KUBELET_UNREACHABLE, Outcome.CANCELLED})
+
+
+class HookDelay:
+    """A step that holds the agents and the verdict, and so the hook, for a time."""
+
+    def __init__(self, site: Site, clock: Clock, seconds: float) -> None:
+        self._site = site
+        self._clock = clock
+        self._seconds = seconds
+        self._until: float | None = None
+        self._counting = asyncio.Event()
+
+    def holds(self) -> Holds:
+        site, now = self._site, self._clock.now()
+        if not site.node.record.hooks:
+            return Holds()
+        if any(e.role < Role.RETURNER and not e.pod.ended for e in site.plan.entries):
+            # A pod that is stuck for good must not hold the hook on our account.
+            return Holds()
+        if self._until is None:
+            self._until = now + self._seconds
+            self._counting.set()
+        return Holds(agents=now < self._until)
+
+    async def run(self) -> None:
+        await self._counting.wait()
+        while (left := (self._until or 0) - self._clock.now()) > 0:  # noqa: ASYNC110 - it can step
+            await asyncio.sleep(left)
+        self._site.wake()
+
+    def close(self) -> None:
+        pass
+
+
+async def taint_out_of_service(nodes: Nodes, clock: Clock) -> None:
+    """The leader's job: marks each drained node whose machine is bound to go."""
+    due: dict[str, Node] = {}
+    wake = asyncio.Event()
+
+    def changed(_: Node | None, node: Node | None) -> None:
+        if node and nodes.is_ours(node) and _marked(node.record) != node.record:
+            due[node.uid] = node
+            wake.set()
+
+    with nodes.listening(changed):
+        while True:
+            await clock.wait(wake, clock.now() + _RETRY if due else None)
+            for node in [due.pop(uid) for uid in list(due)]:
+                try:
+                    await nodes.update(node, _marked)
+                except (NodeGoneError, NewerRecordError):
+                    continue
+                except KubeError as error:
+                    log.warning("cannot add the taint", node=node.name, error=str(error))
+                    due.setdefault(node.uid, node)
+
+
+def _marked(record: Record) -> Record:
+    drained = record.verdict is not None and record.verdict.outcome not in _UNFINISHED
+    if drained and any(n.forced and record.covers(n) for n in record.notices.values()):
+        return replace(record, marks=record.marks | {Mark.OUT_OF_SERVICE})
+    return record

@@ -1,0 +1,70 @@
+"""Reads a shell command, and Helm's --set."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from handler.compat.migration.result import MigrationError
+
+_SETS = {"--set", "--set-string", "--set-literal"}
+_PAIR = re.compile(r"((?:\\.|[^=,\\])+)=(\{[^}]*\}(?=,|\Z)|(?:\\.|[^,\\])*)(?:,|\Z)", re.DOTALL)
+_STEP = re.compile(r"((?:\\.|[^.\[\\])+)|\[(\d{1,3})\]")
+
+
+def words_of(text: str) -> list[str]:
+    try:
+        return shlex.split(re.sub(r"[\\`][ \t]*\r?\n", " ", text), comments=True)
+    except ValueError as error:
+        raise MigrationError(f"cannot read it as a command: {error}") from None
+
+
+def values_of_command(words: Sequence[str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    left = list(words)
+    while left:
+        flag, _, text = left.pop(0).partition("=")
+        if flag in {"-f", "--values", "--set-file", "--set-json"}:
+            raise MigrationError(
+                f"the command has {flag}, which is not followed: "
+                "pass the output of `helm get values RELEASE` instead"
+            )
+        if flag not in _SETS:
+            continue
+        text, position = text or (left.pop(0) if left else ""), 0
+        if flag == "--set-literal":
+            assign(values, *text.partition("=")[::2])
+        while flag != "--set-literal" and position < len(text):
+            if (pair := _PAIR.match(text, position)) is None:
+                raise MigrationError(f"{flag} takes key=value, with commas between pairs")
+            value, position = _unescaped(pair[2]), pair.end()
+            assign(values, pair[1], value if flag == "--set-string" else _guessed(value))
+    return values
+
+
+def assign(values: dict[str, Any], path: str, value: object) -> None:
+    """`path` is as Helm writes one: a.b[0].c, with a backslash before a dot in a key."""
+    steps = [_unescaped(key) if key else int(index) for key, index in _STEP.findall(path)]
+    level: Any = values
+    for step, following in zip(steps, [*steps[1:], None], strict=False):
+        if not isinstance(level, list if isinstance(step, int) else dict):
+            raise MigrationError(f"{path:.80} does not fit what is set before it")
+        if isinstance(step, int):
+            level[len(level) :] = [None] * (step + 1 - len(level))
+        if following is None:
+            level[step] = value
+        elif (level[step] if isinstance(step, int) else level.get(step)) is None:
+            level[step] = [] if isinstance(following, int) else {}
+        level = level[step]
+
+
+def _guessed(text: str) -> object:
+    if re.fullmatch(r"0|-?[1-9]\d{0,17}", text):
+        return int(text)
+    if re.fullmatch(r"\{[^\"]*\}", text):
+        return text[1:-1].split(",")
+    return {"true": True, "false": False, "null": None}.get(text.lower(), text)
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(r"\\(.)", r"\1", text)
