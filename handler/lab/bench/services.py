@@ -110,8 +110,8 @@ class Services(AutoScaling):
         super().__init__()
         self.queue = MemoryQueue()
         self.fleet: dict[str, Node] = {}
-        self._operations["DescribeTargetGroups"] = lambda _: {"TargetGroups": []}
-        self._operations["DescribeLoadBalancers"] = lambda _: {"LoadBalancerDescriptions": []}
+        self.operations["DescribeTargetGroups"] = lambda _: {"TargetGroups": []}
+        self.operations["DescribeLoadBalancers"] = lambda _: {"LoadBalancerDescriptions": []}
 
     @property
     def queue_url(self) -> str:
