@@ -1,0 +1,25 @@
+from handler.lab.chaos.checker import INVARIANTS
+from handler.lab.chaos.planted import BUGS
+from handler.lab.chaos.run import run_chaos, run_planted, uncaught
+from handler.lab.chaos.scenarios import SCENARIOS
+from handler.lab.chaos.soak import Sample, growth
+
+
+async def test_a_short_chaos_run_breaks_no_invariant(cluster):
+    run = await run_chaos(cluster, seed=1, terminations=30)
+
+    assert {story.scenario for story in run.stories} == {play.__name__ for play in SCENARIOS}
+    assert run.blows
+    assert (run.violations, run.errors) == ([], [])
+
+
+async def test_the_checker_catches_a_planted_bug_of_each_kind(cluster):
+    assert {invariant for _, invariant in BUGS.values()} == set(INVARIANTS)
+    assert uncaught(await run_planted(cluster, seed=1)) == []
+
+
+def test_the_soak_tells_growth_from_warming_up():
+    cold, warm = Sample(1000, 90, 20, 8, 300), Sample(2000, 110, 22, 9, 320)
+
+    assert growth([cold, warm, Sample(3000, 111, 22, 9, 320)]) == []
+    assert len(growth([cold, warm, Sample(3000, 130, 50, 30, 321)])) == 4
