@@ -45,7 +45,8 @@ groups:
           runbook_url: docs/runbook.md#spothandleragentnotstopped
 
       - alert: SpotHandlerHookRunningOut
-        # A short hook can run out between two scrapes, hence the counter.
+        # A short hook can run out between two scrapes, hence the counter. Its second term is for
+        # what a new process counted before its first scrape, which increase() cannot see.
         expr: |
           max by (cluster) (spot_handler_hook_time_used_ratio) > 0.75
           or
@@ -137,10 +138,10 @@ groups:
           runbook_url: docs/runbook.md#spothandlernoticeslate
 
       - alert: SpotHandlerUnreadableMessages
-        # increase() cannot see what a new process counted before its first scrape.
+        # Such a message comes back every 15 minutes, so a shorter window would flap.
         expr: |
           max by (cluster) (
-            increase(spot_handler_messages_total{result="unreadable"}[15m]) > 0
+            increase(spot_handler_messages_total{result="unreadable"}[20m]) > 0
             or
             spot_handler_messages_total{result="unreadable"} > 0
               and on (cluster, job, instance) time() - process_start_time_seconds < 900
@@ -149,7 +150,7 @@ groups:
           severity: warning
         annotations:
           summary: The queue holds messages that cannot be read.
-          description: A message could not be read in the last 15 minutes. If it was a notice, its node is not drained.
+          description: A message could not be read in the last 20 minutes. If it was a notice, its node is not drained.
           runbook_url: docs/runbook.md#spothandlerunreadablemessages
 
       - alert: SpotHandlerAccessDenied

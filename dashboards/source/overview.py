@@ -202,7 +202,7 @@ INTAKE = [
     ),
     events(
         "Messages",
-        "Messages received, by what they held.",
+        "Messages received, by what they held. An unreadable one counts each time it comes back.",
         "{{result}}",
         per_step(series("messages_total"), "result"),
     ),

@@ -45,7 +45,7 @@ def _panel(
     is_coloured = re.search("outcome|ending|result", "".join(queries))
     overrides = [
         {
-            "matcher": {"id": "byRegexp", "options": f"/.*\\b({names.replace(' ', '|')})\\b.*/"},
+            "matcher": {"id": "byRegexp", "options": f"/^(.*: )?({names.replace(' ', '|')})$/"},
             "properties": [{"id": "color", "value": {"mode": "fixed", "fixedColor": colour}}],
         }
         for colour, names in COLOURS.items()
