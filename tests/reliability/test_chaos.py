@@ -1,14 +1,13 @@
 from handler.lab.chaos.checker import INVARIANTS
 from handler.lab.chaos.planted import BUGS
-from handler.lab.chaos.run import run_chaos, run_planted, uncaught
-from handler.lab.chaos.scenarios import SCENARIOS
+from handler.lab.chaos.run import run_chaos, run_planted, scenarios_for, uncaught
 from handler.lab.chaos.soak import Sample, growth
 
 
 async def test_a_short_chaos_run_breaks_no_invariant(cluster):
     run = await run_chaos(cluster, seed=1, terminations=30)
 
-    assert {story.scenario for story in run.stories} == {play.__name__ for play in SCENARIOS}
+    assert {story.scenario for story in run.stories} == {s.__name__ for s in scenarios_for(30)}
     assert run.blows
     assert (run.violations, run.errors) == ([], [])
 

@@ -11,7 +11,7 @@ from handler.lab.chaos.checker import Violation, check
 from handler.lab.chaos.history import Blow, Story
 from handler.lab.chaos.nemesis import Nemesis
 from handler.lab.chaos.planted import BUGS
-from handler.lab.chaos.scenarios import SCENARIOS, Scenario
+from handler.lab.chaos.scenarios import SCENARIOS, Scenario, hook_that_needs_heartbeats
 from handler.lab.chaos.stage import WITH_AGENT, Stage
 from handler.lab.chaos.wiring import Wires
 from handler.lab.cluster import Cluster
@@ -46,7 +46,7 @@ async def run_chaos(
 ) -> Run:
     """The seed fixes the stories and the faults. How they interleave is up to the machine."""
     stories: list[Story] = []
-    plays = enumerate(_drawn(seed))
+    plays = enumerate(_drawn(seed, scenarios_for(terminations)))
     drawn = 0
 
     async def play_on() -> None:
@@ -82,12 +82,18 @@ def uncaught(run: Run) -> list[str]:
     return [name for name, (_, invariant) in BUGS.items() if (name, invariant) not in found]
 
 
-def _drawn(seed: int) -> Iterator[Scenario]:
+def scenarios_for(terminations: int) -> list[Scenario]:
+    """A short run leaves out the one that takes minutes."""
+    short = terminations <= AT_ONCE
+    return [play for play in SCENARIOS if not (short and play is hook_that_needs_heartbeats)]
+
+
+def _drawn(seed: int, plays: list[Scenario]) -> Iterator[Scenario]:
     # Every one comes once before any comes again, so that a short run has them all.
-    yield from SCENARIOS
+    yield from plays
     draw = random.Random(seed)
     while True:
-        yield draw.choices(list(SCENARIOS), list(SCENARIOS.values()))[0]
+        yield draw.choices(plays, [SCENARIOS[play] for play in plays])[0]
 
 
 async def _play(play: Scenario, stage: Stage) -> None:

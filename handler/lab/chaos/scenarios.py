@@ -8,7 +8,7 @@ from handler.core.family import HASH
 from handler.core.plan import LARGEST_BACKLOG_MARGIN, SECONDS_PER_EVICTION
 from handler.core.policy import Policy
 from handler.lab import messages, objects
-from handler.lab.chaos.stage import OTHER_POOL, OUR_HOOKS, OUR_TAG, Stage
+from handler.lab.chaos.stage import HEARTBEAT_TIMEOUT, OTHER_POOL, OUR_HOOKS, OUR_TAG, Stage
 from handler.lab.kubelets import PodLife
 from handler.lab.objects import Node
 
@@ -64,12 +64,20 @@ async def spot_against_a_budget(stage: Stage) -> None:
     await stage.settled(node)
 
 
-@scenario(8)
+@scenario(6)
 async def hook_against_a_budget(stage: Stage) -> None:
-    """Sometimes for longer than the hook lasts without heartbeats."""
+    await _hook_blocked_for(stage, stage.random.uniform(3, 15))
+
+
+@scenario(2)
+async def hook_that_needs_heartbeats(stage: Stage) -> None:
+    await _hook_blocked_for(stage, HEARTBEAT_TIMEOUT + 10)
+
+
+async def _hook_blocked_for(stage: Stage, seconds: float) -> None:
     node, pod = await _blocked_node(stage)
     await stage.post(stage.hold())
-    await asyncio.sleep(stage.random.choice([3, 6, 12, 50]))
+    await asyncio.sleep(seconds)
     stage.story.protected_until[pod.uid] = time.time()
     await stage.cluster.api.delete("PodDisruptionBudget", node.name)
     await stage.settled(node)

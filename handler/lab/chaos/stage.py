@@ -28,8 +28,8 @@ SETTINGS: dict[str, Any] = {
     "surge": True,
     "values": {"settings": {"surge": True}},
 }
-# Shorter than many a drain lasts, so that a hook lapses if its heartbeats stop.
-HEARTBEAT_TIMEOUT = 45
+# Longer than the faults can keep a message in the queue, where no daemon could save its hook.
+HEARTBEAT_TIMEOUT = 120
 _LONGEST_DELAY = 6.0
 
 
