@@ -50,6 +50,7 @@ def wire_queue(daemon: Daemon) -> None:
             responsible=lambda: election.responsible,
         )
         daemon.jobs.append(keeper.run)
+        election.cut_off_for = inbox.failing_for
 
 
 def _refused_by_queue(daemon: Daemon, inbox: Inbox) -> str | None:

@@ -22,7 +22,7 @@ log = structlog.get_logger()
 
 VISIBILITY = 8
 # For a role that may not renew it, as with the policies written for other handlers.
-_UNRENEWED_VISIBILITY = 60
+_UNRENEWED_VISIBILITY = 30
 MOST_HELD = 5000
 _RENEW_AFTER = 2.5
 _POLLERS = 2
@@ -56,7 +56,7 @@ class Inbox:
         self._clock = clock
         self._held: dict[str, Delivery] = {}
         self._wake = asyncio.Event()
-        self._last_attempt = time.monotonic()
+        self._last_attempt = self._last_answer = time.monotonic()
         self._complained = ""
         self._visibility = VISIBILITY
         self.ever_polled = False
@@ -66,6 +66,9 @@ class Inbox:
     def stuck(self) -> str | None:
         silent = time.monotonic() - self._last_attempt
         return f"no poll has ended for {silent:.0f} s" if silent > _STUCK_AFTER else None
+
+    def failing_for(self) -> float:
+        return time.monotonic() - self._last_answer if self.problem else 0
 
     async def run(self) -> None:
         try:
@@ -100,6 +103,7 @@ class Inbox:
                 continue
             backoff.succeeded()
             self.problem, self.ever_polled, now = None, True, self._clock.now()
+            self._last_answer = time.monotonic()
             metrics.LAST_POLL.set(now)
             for message in messages:
                 self._take(message, now, tasks)

@@ -20,12 +20,13 @@ log = structlog.get_logger()
 
 LEASE = "spot-handler"
 PAUSED = "spot-handler/paused"
-# Set by a leader whose own node is going. A replica that is safe then takes over at once.
+# Set by a leader whose node is going, or that cannot reach AWS. A fit replica then takes over.
 LEAVING = "spot-handler/leader-leaving"
 DURATION = 7
 _TRUSTED_FOR = 6.0
 _PERIOD = 1.0
 _LOOK_EVERY = 0.75
+_CUT_OFF_AFTER = 15.0
 
 
 class Election:
@@ -36,6 +37,8 @@ class Election:
         self._leases = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
         self._identity = identity
         self._doomed = doomed
+        # For how many seconds this replica has been unable to reach AWS.
+        self.cut_off_for: Callable[[], float] = lambda: 0
         self._lease: Json | None = None
         self._changed_at = self._leads_until = -float("inf")
         self._renewal: object = None
@@ -111,7 +114,8 @@ class Election:
             self._lease = None
 
     async def _claim(self) -> None:
-        if not self.responsible and not (self._flag(LEAVING) and not self._doomed()):
+        relieves = self._flag(LEAVING) and not (self._doomed() or self.cut_off_for())
+        if not (self.responsible or relieves):
             self._leads_until = 0
             return
         sent = time.monotonic()
@@ -139,7 +143,7 @@ class Election:
             spec |= {"acquireTime": now, "leaseTransitions": spec.get("leaseTransitions", -1) + 1}
         annotations = dict(old["metadata"].get("annotations") or {})
         annotations.pop(LEAVING, None)
-        if holder and self._doomed():
+        if holder and (self._doomed() or self.cut_off_for() > _CUT_OFF_AFTER):
             annotations[LEAVING] = "true"
         body = {"metadata": old["metadata"] | {"annotations": annotations}, "spec": spec}
         if self._lease:

@@ -2,6 +2,7 @@ import pytest
 
 from handler.kube.election import LEASE
 from handler.lab import messages
+from handler.lab.proxy import Harm
 from handler.lab.waiting import eventually, together
 from tests.reliability.scenery import (
     blocked_node,
@@ -99,3 +100,17 @@ async def test_a_doomed_leader_hands_over_and_a_lone_one_evicts_itself_last(clus
     await eventually(lambda: own_two.signalled, "the lone replica to evict itself")
     assert action.ended <= own_two.signalled
     assert (await safe.verdict(two))["outcome"] == "clean"
+
+
+async def test_a_leader_that_cannot_reach_aws_hands_its_hooks_to_one_that_can(cluster, wires):
+    node, pod = await blocked_node(cluster)
+    cut_off = await wires.start_daemon()
+    await cut_off.logs("leading")
+    other = await cluster.start_daemon()
+    action = await cluster.begin_hook(node)
+    await refused(cluster, node)
+
+    with wires.aws_fault(Harm.DROP):
+        await unblock(cluster, pod)
+        await completed_after(action, pod)
+    await other.logs("hook completed")
