@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 # Wide enough that a pipe gets each row on one line.
 _PIPED_WIDTH = 10_000
+_NARROWEST = 30
 
 # A text, or a text and its style.
 Cell = str | tuple[str, str]
@@ -40,16 +40,27 @@ class Output:
         self._console.print(Text.assemble(*map(_text, cells)), soft_wrap=True)
 
     def table(self, headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
-        """The last column is the one to wrap. Empty headings leave out the header."""
-        table = Table(box=None, pad_edge=False, show_header=any(headings), header_style="bold")
-        for heading in headings:
-            table.add_column(heading, overflow="fold")
-        for row in rows:
-            table.add_row(*map(_text, row))
-        with self._console.capture() as captured:
-            self._console.print(table)
-        self._console.file.writelines(f"{line.rstrip()}\n" for line in captured.get().splitlines())
-        self._console.file.flush()
+        """Empty headings leave out the header.
+
+        Only the last column wraps, so that a name can be copied whole. Where the others leave it
+        too little room, it goes on the lines below.
+        """
+        header: list[Sequence[Cell]] = (
+            [[(heading, "bold") for heading in headings]] if any(headings) else []
+        )
+        lines = [list(map(_text, row)) for row in (*header, *rows)]
+        widths = [max(cell.cell_len for cell in column) + 2 for column in zip(*lines, strict=True)]
+        start = sum(widths[:-1])
+        beside = self._console.width - start >= min(widths[-1], _NARROWEST)
+        indent = start if beside else 4
+        for *cells, last in lines:
+            for cell, width in zip(cells, widths, strict=False):
+                cell.pad_right(width - cell.cell_len)
+            wrapped = list(last.wrap(self._console, self._console.width - indent)) if last else []
+            first = Text.assemble(*cells, wrapped.pop(0) if beside and wrapped else "")
+            for line in (first, *(Text.assemble(" " * indent, more) for more in wrapped)):
+                line.rstrip()
+                self._console.print(line, soft_wrap=True)
 
     def document(self, value: Any, *, one_line: bool = False) -> None:
         if self.as_json:

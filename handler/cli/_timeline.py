@@ -32,11 +32,11 @@ def _moment(seconds: float | None, unknown: str) -> str:
 
 
 def show_timeline(out: Output, forecast: "Forecast") -> None:
-    limit = f"it would have {span(forecast.deadline)}" if forecast.deadline else "with no deadline"
+    limit = span(forecast.deadline) if forecast.deadline else "no deadline"
     out.say(
         (forecast.node, "bold"),
         f" ({forecast.instance}): if {_OCCASIONS[forecast.cause]}",
-        f" now, {limit}.",
+        f" now, it would have {limit}.",
     )
     if not forecast.timeline:
         out.say("It has no pod to stop.")

@@ -51,15 +51,15 @@ async def drill(site: "Site", *, out: Output, name: str, yes: bool, timeout: flo
         _confirm(f"Really evict the pods of {node.name}?")
         # The answer may have taken a while, in which the watch stood still.
         await check_fit(site, await site.nodes.read(node.name) or node)
-    result = await rehearse(site, node, timeout, out.say)
-    if result.standing:
-        code = tell_verdicts(out, [result.standing])
-    else:
-        code = Exit.UNFINISHED
+    codes: list[Exit] = []
+    result = await rehearse(
+        site, node, timeout, out.say, lambda found: codes.append(tell_verdicts(out, [found]))
+    )
+    if not codes:
         why = "no replica reads this queue, or another handler took it: see `spot-handler doctor`"
         out.say(f"{node.name}: ", (f"the notice never arrived. Either {why}", "red"))
     out.document(about | vars(result))
-    return code if result.undone else Exit.UNFINISHED
+    return codes[0] if codes and result.undone else Exit.UNFINISHED
 
 
 def _confirm(question: str) -> None:

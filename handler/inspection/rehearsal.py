@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import orjson
@@ -69,7 +70,10 @@ async def check_fit(site: Site, node: Node) -> None:
         raise RefusedError(f"you may not patch {node.name}, so you could not undo the drill")
 
 
-async def rehearse(site: Site, node: Node, timeout: float, say: Say) -> Rehearsal:
+async def rehearse(
+    site: Site, node: Node, timeout: float, say: Say, announce: Callable[[Standing], None]
+) -> Rehearsal:
+    """`announce` gets the outcome before the drill is undone."""
     url, sent = site.installation.queue_url, site.clock.now()
     result = Rehearsal(node.name, url)
     issued = fresh_time((site.nodes.latest(node) or node).record, Cause.DRILL, sent)
@@ -89,6 +93,7 @@ async def rehearse(site: Site, node: Node, timeout: float, say: Say) -> Rehearsa
         say(f"{node.name}: marked after {result.seconds_to_mark} s")
         left = max(sent + timeout - site.clock.now(), 0.1)
         (result.standing,) = await await_verdicts(site, [node], left, say)
+        announce(result.standing)
         if result.standing.outcome:
             result.seconds_to_verdict = round(site.clock.now() - sent, 1)
     finally:

@@ -99,7 +99,7 @@ async def test_the_chart_and_the_stack_pass_and_each_fault_in_aws_is_found(clust
         assert sick.line("fail", "KMS key")
         assert sick.line("warn", "1 dead letter")
         assert sick.line("fail", "refuses the events of demo-states")
-        assert sick.line("fix: aws events enable-rule --name demo-warnings")
+        assert "fix: aws events enable-rule --name demo-warnings" in sick.out
         assert sick.line("fail", "no rule brings spot warnings")
         assert sick.line("fail", "autoscaling:CompleteLifecycleAction", "group workers")
         assert await cluster.queue.take() == ["untouched"]

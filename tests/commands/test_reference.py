@@ -7,6 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from handler.cli import main
+from handler.cli._output import Output
 from handler.settings import Settings
 from tests.commands import settings_page
 from tests.deploy.chart import ROOT
@@ -68,3 +69,17 @@ def test_a_wrong_command_line_is_refused_without_a_cluster(words, complaint):
     result = CliRunner().invoke(main, words.split(), env={"KUBECONFIG": "/no/such/file"})
     assert result.exit_code == 2
     assert complaint in result.stderr
+
+
+@pytest.mark.parametrize("columns", [60, 100])
+def test_a_terminal_gets_names_whole_and_no_escape_from_the_cluster(columns, capsys, monkeypatch):
+    name, note = "kube-system/" + "long-" * 8, "[red]word[/red] \x1b[2J " * 8
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    for variable, value in {"COLUMNS": str(columns), "TERM": "xterm", "NO_COLOR": "1"}.items():
+        monkeypatch.setenv(variable, value)
+
+    Output(as_json=False).table(("", ""), [(name, note)])
+
+    printed = capsys.readouterr().out
+    assert printed.split() == [name, *[r"[red]word[/red]", r"\x1b[2J"] * 8]
+    assert max(map(len, printed.splitlines())) <= columns

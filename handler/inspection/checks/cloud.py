@@ -208,11 +208,9 @@ class Cloud:
         return any_of(passes(rule.pattern, whole) for rule in working)
 
     async def check_rules(self) -> AsyncIterator[Result]:
-        for rule in await self._rules():
-            if not rule.enabled:
-                fix = f"aws events enable-rule --name {shlex.quote(rule.name)}"
-                yield Result(Grade.WARN, f"{rule.name} is disabled", fix)
-            elif rule.rewrites:
+        rules = await self._rules()
+        for rule in rules:
+            if rule.enabled and rule.rewrites:
                 text = f"{rule.name} rewrites its events, which the daemon may not be able to read"
                 yield Result(Grade.WARN, text, "remove the input transformer from its target")
         answers = {name: await self._brought(event) for name, (_, event) in EVENTS.items()}
@@ -220,6 +218,8 @@ class Cloud:
             if answers[name] is False:
                 pattern = json.dumps({key: [event[key]] for key in ("source", "detail-type")})
                 fix = f"{_STACK}, or add a rule for {pattern} with the queue as its target"
+                if off := [r.name for r in rules if not r.enabled and passes(r.pattern, event)]:
+                    fix = f"aws events enable-rule --name {shlex.quote(off[0])}"
                 yield Result(grade, f"no rule brings {name} to the queue", fix)
         if brought := [name for name, answer in answers.items() if answer]:
             yield Result(Grade.OK, f"they bring {', '.join(brought)}")
