@@ -38,7 +38,7 @@ class _PacedService:
                 self._next_at = max(self._next_at, time.monotonic())
             # IAM knows both API versions under one name.
             text = re.sub(r"\belb(v2)?:", "elasticloadbalancing:", str(error))
-            raise AwsError(text, error.kind, error.code) from error
+            raise AwsError(text, error.kind, error.code, forbidden=error.forbidden) from error
 
 
 class Balancers:

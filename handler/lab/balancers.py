@@ -49,7 +49,7 @@ class LoadBalancer:
 
 class LoadBalancers(QueryService):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__("http://elasticloadbalancing.amazonaws.com/doc/2015-12-01/")
         self.groups: dict[str, LoadBalancer] = {}
         self.classics: dict[str, LoadBalancer] = {}
         # A call that names one of these fails for all the instances that it names.

@@ -43,7 +43,8 @@ class _Fault:
 
 
 class QueryService:
-    def __init__(self) -> None:
+    def __init__(self, xmlns: str) -> None:
+        self._xmlns = xmlns
         self.port = 0
         self.calls: list[Call] = []
         self.operations: dict[str, Callable[[Params], dict[str, Any]]] = {}
@@ -79,9 +80,9 @@ class QueryService:
         for fault in self._faults:
             if fault.times > 0 and fault.operation in {None, call.operation}:
                 fault.times -= 1
-                raise RefusalError("The lab was told to fail this call", fault.code)
+                raise RefusalError(f"{fault.code} was injected into {call.operation}", fault.code)
         if call.operation not in self.operations:
-            raise RefusalError(f"The lab has no {call.operation}", "InvalidAction")
+            raise RefusalError(f"The lab does not serve {call.operation}", "InvalidAction")
         return self.operations[call.operation](call.params)
 
     async def _answer(self, request: web.Request) -> web.Response:
@@ -91,13 +92,14 @@ class QueryService:
         request_id: dict[str, Any] = {"RequestId": uuid.uuid4()}
         try:
             body = {f"{call.operation}Result": self.perform(call), "ResponseMetadata": request_id}
-            status, root = 200, {f"{call.operation}Response": body}
+            status, root = 200, f"{call.operation}Response"
         except RefusalError as refusal:
             call.error, status = refusal.code, _STATUS.get(refusal.code, 400)
             blame = "Sender" if status < 500 else "Receiver"
             error = {"Type": blame, "Code": refusal.code, "Message": refusal}
-            root = {"ErrorResponse": {"Error": error, **request_id}}
-        return web.Response(text=_xml(root), status=status, content_type="text/xml")
+            root, body = "ErrorResponse", {"Error": error, **request_id}
+        text = f'<{root} xmlns="{self._xmlns}">{_xml(body)}</{root}>'
+        return web.Response(text=text, status=status, content_type="text/xml")
 
 
 def members(params: Params, name: str, field: str = "") -> list[str]:

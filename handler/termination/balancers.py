@@ -38,6 +38,7 @@ DEREGISTRATIONS = metrics.counter(
 _LONGEST_WAIT = 3600.0 + 600.0
 # After this long without one good answer, AWS holds no drain any more.
 _PATIENCE = 120.0
+_TRIES = 4
 _SURVEY_EVERY, _SURVEY_PAUSE = 900.0, 1.0
 
 
@@ -120,13 +121,18 @@ class Scanner:
         except AwsError as error:
             since, backoff = self._failing.setdefault(kind, (clock.now(), Backoff(0.5, 5)))
             wait = backoff.failed()
-            final = error.kind == "denied" or clock.now() > since + _PATIENCE
+            # One balancer that AWS keeps refusing must not keep the scan from the others.
+            odd = balancer is not None and error.kind == "other" and backoff.failures >= _TRIES
+            final = odd or error.forbidden or clock.now() > since + _PATIENCE
             if final or backoff.worth_logging:
                 log.warning("cannot reach load balancers", error=str(error), giving_up=final)
             if not final:
                 await asyncio.sleep(wait)
                 return
-            self._scan.give_up_kind(kind)
+            if balancer and odd:
+                self._scan.give_up(balancer, self._scan.concerned(balancer))
+            else:
+                self._scan.give_up_kind(kind)
         self._failing.pop(kind, None)
 
     async def _visit(self, balancer: Balancer) -> None:
@@ -141,7 +147,7 @@ class Scanner:
                 await self._balancers.deregister(balancer, removed)
             except AwsError as error:
                 # A right can be limited to some balancers, so the others are still tried.
-                if error.kind != "denied":
+                if not error.forbidden:
                     raise
                 log.warning("cannot deregister", balancer=balancer.path, error=str(error))
                 DEREGISTRATIONS.labels(balancer.kind, "failed").inc(len(instances))

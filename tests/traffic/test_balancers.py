@@ -97,17 +97,19 @@ async def test_many_nodes_share_one_scan_within_the_quota(cluster, elb):
     assert not calls(elb, "DescribeLoadBalancers")
 
 
-async def test_a_missing_right_is_named_and_holds_no_hook(cluster, elb):
+async def test_what_aws_refuses_is_named_and_holds_up_neither_the_rest_nor_the_hook(cluster, elb):
     node = await cluster.add_node()
-    elb.add_group("web", [node.instance_id], delay=300)
-    elb.fail("AccessDenied", operation="DeregisterTargets")
+    *_, last = [elb.add_group(name, [node.instance_id]) for name in "abc"]
+    elb.fail("AccessDenied", operation="DeregisterTargets", times=1)
+    elb.fail("ValidationError", operation="DeregisterTargets", times=4)
     elb.fail("AccessDenied", operation="DescribeLoadBalancers")
     daemon = await cluster.start_daemon(deregister=True, env=elb.environment)
 
     await (await cluster.begin_hook(node)).wait()
 
     left = (await cluster.verdict(node))["balancers_left"]
-    assert left == ["(classic-elb not readable)", "target-group/web"]
+    assert left == ["(classic-elb not readable)", "target-group/a", "target-group/b"]
+    assert not last.present()
     assert "AWS denies elasticloadbalancing:DeregisterTargets" in daemon.output
 
 
