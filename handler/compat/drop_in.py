@@ -7,10 +7,10 @@ from dataclasses import replace
 import structlog
 from aiohttp import web
 
-from handler.app import Daemon, serve
+from handler.app import Daemon, StartupError, serve
 from handler.compat.after_drain import HookDelay, taint_out_of_service
 from handler.compat.chronicle import Chronicle, extra_annotations
-from handler.compat.configuration import Configuration, refusal
+from handler.compat.configuration import Configuration, refusal, spelled
 from handler.compat.options import PEER, Standing, Value
 from handler.compat.series import Series
 from handler.compat.templates import TemplateError
@@ -24,7 +24,7 @@ from handler.compat.translation import (
 )
 from handler.core.notice import Cause
 from handler.core.policy import ExtraTaint
-from handler.settings import SettingsError
+from handler.settings import SettingsError, variable
 from handler.telemetry import health
 from handler.telemetry.logs import configure_logs
 
@@ -59,7 +59,14 @@ class DropIn:
         self._report()
         configure_logs(self.settings.log_format, self.settings.log_level)
         os.environ.update(environment_of(self._config))
-        await serve(self.settings, self._extend, self.policy)
+        try:
+            await serve(self.settings, self._extend, self.policy)
+        except StartupError as error:
+            text = str(error)
+            for name in ("prometheus-server-port", "probes-server-port"):
+                if f":{self._config[name]} (" in text and self._config.decides(name):
+                    text = text.replace(variable("http_port"), spelled(name))
+            raise StartupError(text) from error
 
     def _check_ports(self) -> None:
         for name in ("prometheus-server-port", "probes-server-port"):

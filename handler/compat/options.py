@@ -168,7 +168,7 @@ _ALL = (
     _same("log-level", "info"),
     Option(
         "log-format-version",
-        0,
+        1,
         "The log lines are our own: point log queries at the line whose event is verdict.",
         Standing.UNSUPPORTED,
     ),

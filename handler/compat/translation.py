@@ -148,7 +148,8 @@ def remarks(
         option = OPTIONS[name]
         if reason := _without_effect(name, config, overruled, has_webhook=has_webhook):
             yield Remark(name, Standing.UNNEEDED, reason)
-        elif option.standing is Standing.UNSUPPORTED and value == option.default:
+        elif option.standing is Standing.UNSUPPORTED and value is True:
+            # Such a switch cannot be turned off, and it is on.
             yield Remark(name, Standing.HONOURED, "")
         else:
             yield Remark(name, option.standing, option.note)

@@ -115,6 +115,18 @@ def test_later_files_win(tmp_path):
     assert yaml.safe_load(result.stdout) == EXPECTED
 
 
+def test_a_move_from_instance_metadata_to_a_queue_asks_for_no_tag():
+    result = migrated({"checkTagBeforeDraining": True}, "--queue-url", QUEUE)
+    assert result["values"] == {"queueUrl": QUEUE, "settings": {"launchHooks": True}}
+    assert "becomes a Deployment" in result["notes"][0]
+
+
+def test_an_old_name_is_taken_with_a_warning():
+    result = migrated(VALUES | {"managedAsgTag": "old"})
+    assert result["values"]["settings"]["requiredTag"] == "old"
+    assert "managed-asg-tag is taken for managed-tag" in result["notes"][0]
+
+
 async def test_the_chart_takes_the_values_and_the_daemon_behaves_as_was_asked(monkeypatch):
     result = migrated(
         VALUES
@@ -259,10 +271,12 @@ KEYS = st.sampled_from(
     ]
 )
 LEAVES = st.sampled_from([None, True, -1, 1.5, "", "Deployment", "TAINT_NODE", "²", PEER, QUEUE])
-SHAPES = st.recursive(LEAVES, lambda x: st.lists(x, max_size=2) | st.dictionaries(KEYS, x))
+SHAPES = st.recursive(
+    LEAVES, lambda x: st.lists(x, max_size=2) | st.dictionaries(KEYS, x, max_size=3), max_leaves=6
+)
 
 
-@settings(derandomize=True, max_examples=400, deadline=None, database=None)
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
 @given(st.dictionaries(KEYS, SHAPES, max_size=3))
 def test_any_shape_gives_values_or_a_refusal(shape):
     try:

@@ -4,7 +4,7 @@ from urllib.parse import unquote
 
 from handler.lab.metadata import LIFECYCLE, MAINTENANCE, Metadata
 from handler.lab.waiting import eventually, together
-from tests.metadata.nodes import OURS, marks, until_marked
+from tests.metadata.nodes import OURS, marks, until_marked, writes
 
 NO_AWS = dict.fromkeys(("AWS_REGION", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"))
 
@@ -50,6 +50,7 @@ async def test_a_node_drains_itself_and_looks_at_no_other(cluster):
     assert await daemon.metric("spot_handler_metadata_errors_total", document="lifecycle") > 0
     for api in ("sqs", "ec2", "autoscaling"):
         assert await daemon.metric("spot_handler_api_requests_total", api=api) == 0
+    assert any(verb == "patch" and node.name in uri for verb, uri in writes(cluster))
     requests = cluster.requests()
     assert "leases" not in {request["objectRef"]["resource"] for request in requests}
     surveys = [r for r in requests if r["verb"] in {"list", "watch"}]

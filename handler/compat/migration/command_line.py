@@ -47,7 +47,7 @@ def assign(values: dict[str, Any], path: str, value: object) -> None:
     steps = [_unescaped(key) if key else int(index) for key, index in _STEP.findall(path)]
     level: Any = values
     for step, following in zip(steps, [*steps[1:], None], strict=False):
-        if not isinstance(level, list if isinstance(step, int) else dict):
+        if not _takes(level, step):
             raise MigrationError(f"{path:.80} does not fit what is set before it")
         if isinstance(step, int):
             level[len(level) :] = [None] * (step + 1 - len(level))
@@ -56,6 +56,10 @@ def assign(values: dict[str, Any], path: str, value: object) -> None:
         elif (level[step] if isinstance(step, int) else level.get(step)) is None:
             level[step] = [] if isinstance(following, int) else {}
         level = level[step]
+
+
+def _takes(level: object, step: str | int) -> bool:
+    return isinstance(level, list if isinstance(step, int) else dict)
 
 
 def _guessed(text: str) -> object:

@@ -15,7 +15,7 @@ from handler.compat.migration.result import (
     part,
     texts,
 )
-from handler.compat.options import OPTIONS, PEER, Standing, Value
+from handler.compat.options import OPTIONS, PEER, SUCCESSORS, Standing, Value
 from handler.compat.templates import TemplateError
 from handler.compat.templates.event import event_template
 from handler.compat.translation import environment_of, load_translated, remarks, settings_of
@@ -48,6 +48,7 @@ _OUTPUTS = (
     *("webhook-template-file", "complete-lifecycle-action-delay-seconds"),
 )
 _FROM_THE_POD = ("node-name", "pod-name", "pod-namespace")
+_CHECKS = "check-tag-before-draining"
 _TEMPLATES = "/etc/spot-handler/templates"
 _ALWAYS = (
     "DaemonSet agents are stopped after the workloads. settings.stopAgents=false leaves them.",
@@ -74,16 +75,8 @@ def from_values(values: Mapping[str, Any], queue_url: str) -> Migration:
     if "linux" not in (systems := as_text(values.get("targetNodeOs")) or "linux"):
         raise MigrationError("the DaemonSet runs only on Linux: use a queue for Windows nodes")
     given, secret = _options(values, migration)
-    queued = bool(queue_url or given.get("enable-sqs-termination-draining"))
-    if queued and not (queue_url or given.get("queue-url")):
-        raise MigrationError("the values have no queueURL: give it with --queue-url")
-    given |= {"queue-url": queue_url} if queue_url else {}
-    checks = given.get("check-asg-tag-before-draining", True)
-    config = Configuration(
-        {"check-tag-before-draining": checks, **given},
-        "queue" if queued else "metadata",
-        alone=False,
-    )
+    config = _configuration(given, queue_url, migration)
+    queued = config.source == "queue"
     has_webhook = bool(secret or given.get("webhook-url"))
     _put_settings(config, migration, has_webhook=has_webhook)
     migration.put("webhook", secret)
@@ -101,6 +94,29 @@ def from_values(values: Mapping[str, Any], queue_url: str) -> Migration:
     if "exclude-from-load-balancers" not in given:
         migration.differences.append("A draining node is labelled to leave its load balancers.")
     return migration
+
+
+def _configuration(given: dict[str, Value], queue_url: str, migration: Migration) -> Configuration:
+    queued = bool(given.get("enable-sqs-termination-draining"))
+    if queued and not (queue_url or given.get("queue-url")):
+        raise MigrationError("the values have no queueURL: give it with --queue-url")
+    told = set(given)
+    if queued:
+        given = {_CHECKS: given.get("check-asg-tag-before-draining", True), **given}
+    elif queue_url:
+        # Its DaemonSet never looked at tags, so the instances may have none.
+        given = {**given, _CHECKS: False}
+        migration.notes.append(
+            "The DaemonSet becomes a Deployment that handles every Node. nodeSelector now places "
+            "its replicas; settings.nodeSelector chooses the Nodes to handle."
+        )
+    for old, new in SUCCESSORS.items():
+        if old in told and new not in told:
+            migration.notes.append(
+                f"{old} is taken for {new}. Check it: its newer charts ignore it."
+            )
+    given = given | ({"queue-url": queue_url} if queue_url else {})
+    return Configuration(given, "queue" if queued or queue_url else "metadata", alone=False)
 
 
 def _account_for_keys(values: Mapping[str, Any], migration: Migration) -> None:
