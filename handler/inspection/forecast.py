@@ -12,6 +12,7 @@ from itertools import groupby
 
 from handler.core.agents import rule_on
 from handler.core.demand import Demand
+from handler.core.family import is_released
 from handler.core.node import Node
 from handler.core.plan import NEVER, Entry, Plan, Role
 from handler.core.pod import Budget, Pod
@@ -110,7 +111,7 @@ class _Play:
         at, surge = max(min(wave_start, entry.latest), 0), self._around.surges.get(pod.uid)
         if pod.killed_at is not None:
             action, at, notes = "wait", 0, ["it is stopping already"]
-        elif surge and surge.surges:
+        elif is_released(pod) or (surge and surge.surges):
             action, notes = "surge", [f"waits for its successor{_until(entry.latest, at)}"]
         else:
             action, at, notes = self._against_budgets(entry, at)
@@ -126,7 +127,7 @@ class _Play:
         elif entry.role is Role.RETURNER:
             text = "Tolerates our taint and the cordon, so its successor may land here again."
             self.worry("returns", pod.path, text)
-        elif pod.owner is None and action != "wait":
+        elif pod.owner is None and pod.killed_at is None and action != "surge":
             self.worry("no_controller", pod.path, "No controller starts it again elsewhere.")
         stop = Stop(
             pod.path, _ROLES[entry.role], action, _known(at), _known(at + grace), "; ".join(notes)

@@ -152,5 +152,5 @@ async def _undo(site: Site, node: Node, notice: Notice, say: Say) -> bool:
     elif left.marked:
         say(f"{node.name}: the drill is undone; another notice keeps the node marked")
     else:
-        say(f"{node.name}: the drill is undone, and its marks are gone")
+        say(f"{node.name}: the drill is undone, and the node is not marked")
     return not left.pending

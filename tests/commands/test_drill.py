@@ -70,7 +70,7 @@ async def test_a_drill_overrides_no_budget_and_is_undone_however_it_ends(cluster
     )
 
     assert (interrupted.code, late.code) == (130, 4)
-    assert interrupted.line("its marks are gone")
+    assert interrupted.line("the node is not marked")
     assert f"{cluster.namespace}/db" in late.line("not drained in time")
     for node in nodes[:2]:
         assert not (await operator.node(node)).has_taint(TAINT)

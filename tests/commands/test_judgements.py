@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from handler.core.demand import Demand
+from handler.core.family import RELEASED
 from handler.core.node import Node
 from handler.core.notice import Cause
 from handler.core.plan import make_plan
@@ -51,6 +52,7 @@ def node(name="a", **labels):
             ("wait", None, None),
             "budget_blocks service_dark",
         ),
+        (replace(WEB, owner=None, labels={RELEASED: "a"}), [], 120, ("surge", 0, 30), ""),
         (WEB, [], 2, ("evict", 0, 30), "grace_cut service_dark"),
     ],
 )
