@@ -17,8 +17,8 @@ async def test_the_checker_catches_a_planted_bug_of_each_kind(cluster):
     assert uncaught(await run_planted(cluster, seed=1)) == []
 
 
-def test_the_soak_tells_growth_from_warming_up():
-    cold, warm = Sample(1000, 90, 20, 8, 300), Sample(2000, 110, 22, 9, 320)
+def test_the_soak_tells_growth_from_noise():
+    first = Sample(2000, 110, 22, 9, 320)
 
-    assert growth([cold, warm, Sample(3000, 111, 22, 9, 320)]) == []
-    assert len(growth([cold, warm, Sample(3000, 130, 50, 30, 321)])) == 4
+    assert growth([first, Sample(4000, 111, 22, 10, 321)]) == []
+    assert len(growth([first, Sample(4000, 130, 50, 30, 340)])) == 4

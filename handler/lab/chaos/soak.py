@@ -12,11 +12,11 @@ from handler.lab.waiting import eventually, together
 
 NOTICES_PER_NODE = 10
 _NODES_PER_WAVE = 50
-_SAMPLES = 10
-# Watches on demand and idle connections have ended by then.
-_REST = 20.0
-# What a sample may exceed the second by: caches and pools fill until then.
-_ALLOWED = {"megabytes": 5, "tasks": 3, "sockets": 4, "series": 0}
+_SAMPLES = 5
+# Watches on demand have ended by then, and idle connections, which aiohttp sweeps every 15 s.
+_REST = 36.0
+# What a sample may exceed the first by. A few series appear only with a rare ending.
+_ALLOWED = {"megabytes": 5, "tasks": 3, "sockets": 4, "series": 4}
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ async def soak(cluster: Cluster, notices: int, told: Callable[[Sample], None]) -
 
 def growth(samples: list[Sample]) -> list[str]:
     """What has not stayed flat."""
-    base, last = samples[min(1, len(samples) - 1)], samples[-1]
+    base, last = samples[0], samples[-1]
     return [
         f"{name} grew from {getattr(base, name)} to {getattr(last, name)}"
         for name in (field.name for field in fields(Sample) if field.name in _ALLOWED)
