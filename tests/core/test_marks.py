@@ -170,3 +170,12 @@ def test_recommendations_start_oldest_first_at_a_bounded_rate_and_share():
 )
 def test_a_storm_a_young_node_or_another_pool_starts_none(count, policy, starts):
     assert len(admitted_over_time(recommended(count, 6, policy), policy, 15)) == starts
+
+
+@pytest.mark.parametrize("issued", [T0 - 1800, T0 + 86400])
+def test_a_forged_recommendation_keeps_no_turn(issued):
+    policy = Policy()
+    honest, forger = recommended(1, 2, policy)
+    forger.add(Notice(Cause.REBALANCE, issued))
+    admit(forger, T0 - 60)
+    assert next_to_admit([honest.node, forger.node], policy, T0) == honest.node
