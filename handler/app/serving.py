@@ -1,6 +1,7 @@
 """Connects, runs the daemon, and disconnects."""
 
 import asyncio
+import gc
 import signal
 from collections.abc import Callable
 from contextlib import AsyncExitStack
@@ -52,6 +53,9 @@ async def serve(
         if settings.dry_run:
             consumes = "; the messages that it reads are deleted, so no other handler sees them"
             log.warning("dry run", effect="no node is drained" + (consumes if queued else ""))
+        # Or a storm's collections would keep walking every imported module.
+        gc.freeze()
+        gc.set_threshold(20_000)
         try:
             await daemon.run(stop)
         except ExceptionGroup as group:

@@ -27,7 +27,7 @@ __all__ = ["MERGE_PATCH", "Json", "KubeClient", "KubeError", "Lane"]
 Json = dict[str, Any]
 JSON = "application/json"
 MERGE_PATCH = "application/merge-patch+json"
-_PAGE = 250
+_PAGE = 100
 _REQUESTS = metrics.API_REQUESTS.labels("kubernetes")
 
 

@@ -2,9 +2,14 @@
 
 Each node is listed once. One watch, which begins before any of those lists, brings the changes
 for all of them: a watch for each node would cost a connection each in a storm.
+
+Before Kubernetes 1.31, or on an older etcd, a consistent list of one node's pods reads every pod
+of the cluster from etcd. So in a storm, one such list vouches for the API server's cache: the
+nodes that were waiting when it began are listed from there, at its version or later.
 """
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -15,11 +20,13 @@ from handler.core.backoff import Backoff
 from handler.core.pod import Pod
 from handler.kube.client import Json, KubeClient, KubeError
 from handler.kube.on_demand import OnDemand
+from handler.kube.turnstile import Turnstile
 from handler.kube.watch import ChangeWatch
 
 log = structlog.get_logger()
 
 PODS = "/api/v1/pods"
+_CONSISTENT_LISTS, _CACHED_LISTS = 2, 8
 
 
 class NodePods:
@@ -56,11 +63,20 @@ class PodFeed:
         self._params = {"fieldSelector": f"spec.nodeName={only}"} if only else None
         self._followed: dict[str, list[NodePods]] = {}
         self._anchored = False
+        # For each list that awaits its turn, a version that is recent enough for it.
+        self._waiting: dict[object, float] = {}
+        # The version of the last change, which the cache must have reached.
+        self._heard = 0
+        self._room = _CONSISTENT_LISTS
+        self._turnstile = Turnstile(lambda: self._room)
         self._demand = OnDemand(self._watch)
         self.run = self._demand.run
 
     @asynccontextmanager
-    async def follow(self, node: str, changed: Callable[[], None]) -> AsyncIterator[NodePods]:
+    async def follow(
+        self, node: str, changed: Callable[[], None], urgency: float = math.inf
+    ) -> AsyncIterator[NodePods]:
+        """Nodes of the lowest `urgency` are listed first."""
         pods = NodePods(changed)
         if self._anchored:
             pods.relist.set()
@@ -68,7 +84,8 @@ class PodFeed:
         try:
             with self._demand.needed():
                 async with asyncio.TaskGroup() as tasks:
-                    lister = tasks.create_task(self._list(node, pods), name=f"pods of {node}")
+                    listing = self._list(node, pods, urgency)
+                    lister = tasks.create_task(listing, name=f"pods of {node}")
                     yield pods
                     lister.cancel()
         finally:
@@ -85,23 +102,24 @@ class PodFeed:
     async def _gap(self, objects: AsyncIterator[Json]) -> None:
         async for _ in objects:
             pass
-        self._anchored = True
+        self._anchored, self._heard = True, 0
         for followers in self._followed.values():
             for pods in followers:
                 pods.relist.set()
 
     def _changed(self, kind: str, item: Json) -> None:
+        self._heard = int(item["metadata"]["resourceVersion"])
         if followers := self._followed.get(item["spec"].get("nodeName")):
             pod = Pod.from_object(item)
             for pods in followers:
                 pods.take_change(replace(pod, ended=True) if kind == "DELETED" else pod)
 
-    async def _list(self, node: str, pods: NodePods) -> None:
+    async def _list(self, node: str, pods: NodePods, urgency: float) -> None:
         backoff = Backoff()
         while await pods.relist.wait():
             pods.relist.clear()
             try:
-                pods.take_list(*await list_pods(self._kube, node))
+                pods.take_list(*await self._list_in_turn(node, urgency))
             except KubeError as error:
                 wait = backoff.failed(error.retry_after)
                 if backoff.worth_logging:
@@ -109,12 +127,33 @@ class PodFeed:
                 await asyncio.sleep(wait)
                 pods.relist.set()
 
+    async def _list_in_turn(self, node: str, urgency: float) -> tuple[list[Pod], int]:
+        ticket = object()
+        self._waiting[ticket] = math.inf
+        try:
+            async with self._turnstile.turn(urgency):
+                # Asked for a version that it has not reached, the cache would block.
+                if (recent := self._waiting.pop(ticket)) <= self._heard:
+                    self._room = _CACHED_LISTS
+                    return await list_pods(self._kube, node, int(recent))
+                self._room, vouched_for = _CONSISTENT_LISTS, list(self._waiting)
+                found, version = await list_pods(self._kube, node)
+                for other in vouched_for:
+                    if other in self._waiting:
+                        self._waiting[other] = min(self._waiting[other], version)
+                return found, version
+        finally:
+            self._waiting.pop(ticket, None)
 
-async def list_pods(kube: KubeClient, node: str) -> tuple[list[Pod], int]:
-    """A node's pods, and the version at which they were so."""
+
+async def list_pods(kube: KubeClient, node: str, at_least: int = 0) -> tuple[list[Pod], int]:
+    """A node's pods, and the version at which they were so: the latest, unless one is given."""
     pods, version = [], 0
     # A node holds few pods, so they come in one answer.
-    async for page in kube.pages(PODS, {"fieldSelector": f"spec.nodeName={node}", "limit": "0"}):
+    params = {"fieldSelector": f"spec.nodeName={node}", "limit": "0"}
+    if at_least:
+        params |= {"resourceVersion": str(at_least), "resourceVersionMatch": "NotOlderThan"}
+    async for page in kube.pages(PODS, params):
         pods += [Pod.from_object(item) for item in page["items"]]
         version = int(page["metadata"]["resourceVersion"])
     return pods, version

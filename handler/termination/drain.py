@@ -45,6 +45,7 @@ class Drain:
         repeats = verdict is not None and now - verdict.at < SPOT_LEAD
         self.progress = Progress(shop.policy, node.record.started or now, repeats)
         self._wake = asyncio.Event()
+        self._gathering = False
         self._entries: dict[str, Entry] = {}
         self._evictions: dict[str, asyncio.Task[None]] = {}
         self._steps: list[Step] = []
@@ -55,6 +56,19 @@ class Drain:
 
     def wake(self) -> None:
         self._wake.set()
+
+    def _wake_soon(self) -> None:
+        """For what changes many times a second. The plan's own times are never put off."""
+
+        def gathered() -> None:
+            self._gathering = False
+            self.wake()
+
+        if not self._entries:
+            self.wake()
+        elif not self._gathering:
+            self._gathering = True
+            asyncio.get_running_loop().call_later(self._shop.storm.pace, gathered)
 
     def signalled(self, uid: str) -> bool:
         return uid in self.progress.signalled
@@ -75,7 +89,8 @@ class Drain:
                     observer.started(self.node, self.demand)
             with shop.budgets.listening(self._budget_changed):
                 await shop.storm.settle((self.demand.deadline or math.inf) - shop.clock.now())
-                async with shop.pods.follow(self.node.name, self.wake) as pods:
+                urgency = self.demand.deadline or math.inf
+                async with shop.pods.follow(self.node.name, self._wake_soon, urgency) as pods:
                     ending = await self._await_pods(pods) or await self._work(pods)
         if ending is not Ending.CANCELLED:
             answers = self.node.ready and ending is not Ending.NODE_DELETED
@@ -124,9 +139,11 @@ class Drain:
             self._replan(pods)
             self._steps = [make(self) for make in self._shop.steps]
             beside = [tasks.create_task(step.run(), name="step") for step in self._steps]
+            self._shop.storm.drains += 1
             try:
                 return await self._follow_plan(pods, tasks)
             finally:
+                self._shop.storm.drains -= 1
                 self._count_backlog(0)
                 for task in (*beside, *self._evictions.values()):
                     task.cancel()
@@ -181,11 +198,13 @@ class Drain:
         self._backlog = pods
 
     def _budget_changed(self, budget: Budget | None) -> None:
+        if self._gathering:
+            return
         if budget is None or any(
             (entry := self._entries.get(uid)) and budget.selects(entry.pod)
             for uid in self.progress.setbacks
         ):
-            self.wake()
+            self._wake_soon()
 
     async def _remove(self, uid: str, *, override: bool) -> None:
         entry = self._entries[uid]
@@ -211,7 +230,7 @@ class Drain:
         answered = result.error is None or result.error.status != 0
         if override and result.ending != "overridden" and answered:
             self.progress.spared.add(path)
-        self.wake()
+        self._wake_soon()
 
     async def _announce_override(self, entry: Entry) -> None:
         # Written ahead, or a crash would leave the next leader to call the drain clean.

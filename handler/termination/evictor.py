@@ -12,14 +12,15 @@ from handler.core.pod import Budget, Pod
 from handler.kube import removal
 from handler.kube.budgets import Budgets
 from handler.kube.client import KubeClient, KubeError
+from handler.kube.turnstile import Turnstile
 from handler.telemetry.clock import Clock
-from handler.termination.turnstile import Turnstile
 
 # Evictions under one budget conflict inside the API server: more at once are no faster.
 _PER_BUDGET = 8
 # For this long, one refusal by an unchanged budget answers for all its pods.
 _REFUSAL_HOLDS = 10.0
 _LAST_TRY = 3.0
+_NO_TIME = KubeError("no time was left to ask its budget again")
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,12 +82,20 @@ class Evictor:
         self, latest: Callable[[], Entry], announce: Callable[[], Awaitable[None]]
     ) -> Result:
         """Evicts ahead of all others, or else deletes. `announce` precedes a budget's override."""
+        asked = time.monotonic()
         async with self._turnstile.turn(-math.inf):
             entry = latest()
-            # The budget may have made room since it last refused.
-            tried = await self._evict(entry, _LAST_TRY)
-            if tried.error is None or tried.ending == "gone" or not self._allowed():
+            budgets = self._budgets.of(entry.pod)
+            # Tries under one budget sleep in the API server, and would hold up a long queue.
+            if budgets and time.monotonic() - asked > _LAST_TRY:
+                tried = Result("refused", budgets, _NO_TIME)
+            else:
+                # The budget may have made room since it last refused.
+                tried = await self._evict(entry, _LAST_TRY)
+            if tried.error is None or tried.ending == "gone":
                 return tried
+            if not self._allowed():
+                return Result("failed")
             barred = tried.ending == "refused" or not all(
                 b.allows(entry.pod) for b in tried.budgets
             )

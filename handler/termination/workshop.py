@@ -16,6 +16,7 @@ from handler.termination.steps import StepFactory
 
 _QUIET = 0.2
 _LONGEST_SETTLE = 5.0
+_PACE_PER_DRAIN, _SLOWEST_PACE = 0.005, 0.5
 
 
 @dataclass
@@ -26,7 +27,13 @@ class Storm:
     marking: Callable[[], bool] = lambda: False
     # The pods of all drains that have not been told to stop yet.
     backlog: int = 0
+    drains: int = 0
     _last_mark: float = 0
+
+    @property
+    def pace(self) -> float:
+        """How long a drain lets changes gather. A plan for each would cost half of our CPU."""
+        return min((self.drains - 1) * _PACE_PER_DRAIN, _SLOWEST_PACE)
 
     def marked(self) -> None:
         self._last_mark = time.monotonic()
