@@ -18,7 +18,8 @@ from handler.lab.cluster import Cluster
 from handler.lab.waiting import together
 
 AT_ONCE = 40
-_PATIENCE = 150.0
+# An eviction that is cut off half-way can use up its budget's room for two minutes.
+_PATIENCE = 300.0
 _PATIENCE_WITH_BUGS = 30.0
 
 
