@@ -215,9 +215,10 @@ INTAKE = [
 ]
 
 
-def peak(gauge: str) -> str:
+def peak(gauge: str, by: str = "") -> str:
     """A drain can begin and end within one step."""
-    return f"sum(max by (cluster, cause) (max_over_time({series(gauge)}[$__interval])))"
+    most = f"max by (cluster, {by or 'cause'}) (max_over_time({series(gauge)}[$__interval]))"
+    return f"sum by ({by}) ({most})" if by else f"sum({most})"
 
 
 LEVELS = [
@@ -232,6 +233,49 @@ LEVELS = [
     )
 ]
 
+HANDOVERS = [
+    stat(
+        "Replaced first",
+        "Pods that were evicted only once a successor was Ready.",
+        total(series("surges_total", 'result="replaced"')),
+    ),
+    stat(
+        "Without a successor",
+        "Pods whose successor was late or not allowed. The verdict names them under not_surged.",
+        total(series("surges_total", 'result!="replaced"')),
+        steps=[(None, "green"), (1, "yellow")],
+    ),
+    stat(
+        "Failed deregistrations",
+        "Times that AWS denied taking an instance out of a load balancer.",
+        total(series("deregistrations_total", 'result="failed"')),
+        steps=BAD_IF_ANY,
+    ),
+    stat(
+        "Drains with volumes left",
+        "Drains that ended with a volume still attached. Its pod may start late elsewhere.",
+        total(series("volume_waits_total", 'result="left"')),
+        steps=[(None, "green"), (1, "yellow")],
+    ),
+]
+
+WAITS = [
+    graph(
+        "Waits for successors, room and load balancers",
+        "The most at once in each step.",
+        {
+            "released pods": peak("released_pods"),
+            "pods awaiting room": peak("pods_awaiting_room"),
+            "instances deregistering": peak("deregistering"),
+        },
+    ),
+    graph(
+        "Cores leaving, by pool",
+        "The CPU that the workloads on draining nodes request, and will need elsewhere.",
+        {"{{pool}}": peak("leaving_cpu_cores", "pool")},
+    ),
+]
+
 DASHBOARD = dashboard(
     "spot-handler-overview",
     "spot-handler / Overview",
@@ -241,6 +285,7 @@ DASHBOARD = dashboard(
         "Is it healthy?": [HEALTH],
         "What is at risk now?": [NOW, LEVELS],
         "Are terminations clean?": [TOTALS, VERDICTS, ENDINGS],
+        "Are traffic and volumes handed over?": [HANDOVERS, WAITS],
         "Where does the time go?": [TIMINGS],
         "What comes in?": [INTAKE],
     },
