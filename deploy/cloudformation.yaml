@@ -56,6 +56,12 @@ Parameters:
     Description: >-
       IAM roles that the queue does not refuse, for redriving dead letters or sending
       drills. Whoever can send can drain any node.
+  Deregister:
+    Type: String
+    Default: "false"
+    AllowedValues: ["true", "false"]
+    Description: >-
+      Allows taking instances out of any load balancer. The chart then needs settings.deregister.
 
 Rules:
   OneKindOfRole:
@@ -70,6 +76,7 @@ Rules:
 Conditions:
   HasGroups: !Not [!Equals [!Join ["", !Ref AutoScalingGroupNames], ""]]
   HasLaunchHook: !And [!Condition HasGroups, !Not [!Equals [!Ref LaunchHookName, ""]]]
+  Deregisters: !Equals [!Ref Deregister, "true"]
   HasOtherSenders: !Not [!Equals [!Join ["", !Ref OtherSenderArns], ""]]
   UsesPodIdentity: !Not [!Equals [!Ref PodIdentityClusterName, ""]]
   UsesIrsa: !Not [!Equals [!Ref OidcProviderArn, ""]]
@@ -257,6 +264,20 @@ Resources:
               Condition:
                 StringEquals:
                   aws:RequestedRegion: !Ref AWS::Region
+            - !Ref AWS::NoValue
+          - !If
+            - Deregisters
+            - Sid: LeaveLoadBalancers
+              Effect: Allow
+              Action:
+                - elasticloadbalancing:DeregisterInstancesFromLoadBalancer
+                - elasticloadbalancing:DeregisterTargets
+                - elasticloadbalancing:DescribeInstanceHealth
+                - elasticloadbalancing:DescribeLoadBalancers
+                - elasticloadbalancing:DescribeTargetGroups
+                - elasticloadbalancing:DescribeTargetHealth
+              # Controllers make load balancers under names that nobody knows beforehand.
+              Resource: "*"
             - !Ref AWS::NoValue
 
   Role:

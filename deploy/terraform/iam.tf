@@ -9,6 +9,21 @@ locals {
     ]
   }
 
+  balancer_statement = {
+    Sid    = "LeaveLoadBalancers"
+    Effect = "Allow"
+    Action = [
+      "elasticloadbalancing:DeregisterInstancesFromLoadBalancer",
+      "elasticloadbalancing:DeregisterTargets",
+      "elasticloadbalancing:DescribeInstanceHealth",
+      "elasticloadbalancing:DescribeLoadBalancers",
+      "elasticloadbalancing:DescribeTargetGroups",
+      "elasticloadbalancing:DescribeTargetHealth",
+    ]
+    # Controllers make load balancers under names that nobody knows beforehand.
+    Resource = "*"
+  }
+
   pod_identity_trust = [for identity in var.pod_identity[*] : {
     Effect    = "Allow"
     Principal = { Service = "pods.eks.amazonaws.com" }
@@ -70,6 +85,7 @@ resource "aws_iam_policy" "handler" {
         },
       ],
       local.has_groups ? [local.hook_statement] : [],
+      var.deregister ? [local.balancer_statement] : [],
     )
   })
   tags = var.tags

@@ -74,6 +74,12 @@ variable "other_sender_arns" {
   default     = []
 }
 
+variable "deregister" {
+  description = "Allows taking instances out of any load balancer. The chart then needs settings.deregister."
+  type        = bool
+  default     = false
+}
+
 variable "tags" {
   description = "Tags for everything that takes them."
   type        = map(string)

@@ -43,12 +43,14 @@ WISHES = {
             "OidcProviderArn": PROVIDER,
             "OtherSenderArns": SENDER,
             "LaunchHookName": "await-node",
+            "Deregister": "true",
         },
         {
             "autoscaling_groups": {"a": "workers-a"},
             "irsa": {"oidc_provider_arn": PROVIDER},
             "other_sender_arns": [SENDER],
             "launch_hook_name": "await-node",
+            "deregister": True,
         },
     ),
 }
@@ -105,6 +107,13 @@ def test_the_policy_allows_exactly_the_calls_that_the_daemon_makes(made):
         )
     }
     assert {action for each in made["hooks"].rights for action in each["Action"]} == called
+
+
+def test_the_rights_to_load_balancers_come_on_request_and_equal_the_calls(made):
+    source = (ROOT / "handler/aws/balancers.py").read_text()
+    called = set(re.findall(r'"((?:Describe|Deregister)\w+)"', source))
+    (statement,) = (each for each in made["irsa"].rights if each["Sid"] == "LeaveLoadBalancers")
+    assert set(statement["Action"]) == {f"elasticloadbalancing:{name}" for name in called}
 
 
 def test_only_describe_calls_are_allowed_on_everything(made):
