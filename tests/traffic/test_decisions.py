@@ -234,6 +234,7 @@ def test_a_pod_has_room_only_where_the_scheduler_would_put_it():
         ({"deregister_types": "alb"}, "write target-group, classic-elb or both"),
         ({"when_down": "drain"}, "'nothing', 'taint' or 'delete'"),
         ({"load_balancer_lead": "20s", "exclude_from_load_balancers": False}, "waits for nothing"),
+        ({"surge": True, "source": "metadata", "queue_url": "", "node_name": "a"}, "its own node"),
     ],
 )
 def test_a_setting_that_cannot_work_is_refused_with_the_fix(flags, complaint):

@@ -4,10 +4,15 @@ A node whose stand-in kubelet is off takes successors but does not start them, s
 chooses the moment at which they become Ready.
 """
 
+import time
+
 import pytest
 
 from handler.core.family import HASH, RELEASE, RELEASED
+from handler.core.pod import Pod
+from handler.core.surge import release_patch
 from handler.kube.client import KubeClient, KubeError
+from handler.kube.families import read_family
 from handler.lab import chart, messages
 from handler.lab.api import STRATEGIC_PATCH
 from handler.lab.waiting import eventually, together
@@ -134,7 +139,15 @@ async def test_no_released_pod_is_left_behind_whatever_happens_meanwhile(cluster
     # These budgets would hold the pods for ever, once nothing replaces them.
     await together(*(cluster.add_budget(name, min_available=1) for name in names))
     await install_policy(cluster)
+    # As a leader leaves it that dies just when its drain is cancelled.
+    forgotten = await deploy(cluster, "forgotten", node=spare)
+    pod = Pod.from_object(await cluster.api.get("Pod", forgotten.name))
+    family = await read_family(cluster.api.kube, pod.namespace, pod.owner.name)
+    await cluster.api.patch("Pod", pod.name, release_patch(pod, family, "forgotten", time.time()))
+    await eventually(lambda: cluster.pods("forgotten", node=spare)[1:], "its successor")
     first = await cluster.start_daemon(**SURGE, pod_name="leader")
+    await until_released(cluster)
+    assert cluster.pods("forgotten")[1].ready < forgotten.deleted
     cluster.kubelets.kill(spare.name)
     await cluster.send(
         messages.scheduled_change(node.instance_id, starts_in=1800),
@@ -166,7 +179,7 @@ async def test_no_released_pod_is_left_behind_whatever_happens_meanwhile(cluster
 
     async def one_of_each():
         apps = [pod["metadata"]["labels"]["app"] for pod in await cluster.api.items("Pod")]
-        return sorted(apps) == ["crashed", "kept", "rolled"]
+        return sorted(apps) == ["crashed", "forgotten", "kept", "rolled"]
 
     await eventually(one_of_each, "each Deployment to have its one pod")
     assert kept.is_ready
