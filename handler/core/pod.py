@@ -10,6 +10,7 @@ from handler.core.times import read_time
 
 SYSTEM_CRITICAL = 2_000_000_000
 _LONGEST_GRACE = 365 * 86400
+_CHARGE_HOLDS = 90.0
 _OURS = "spot-handler/"
 
 
@@ -159,6 +160,8 @@ class Budget:
     spares_unready: bool = True
     # False until the disruption controller has seen the latest spec.
     current: bool = True
+    # By pod name, when an eviction took its room. The entry goes once the pod is being deleted.
+    charged: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
     def from_object(cls, budget: Mapping[str, Any]) -> Self:
@@ -175,6 +178,11 @@ class Budget:
             expected=status.get("expectedPods", 0),
             spares_unready=spec.get("unhealthyPodEvictionPolicy") != "AlwaysAllow",
             current=status.get("observedGeneration", 0) >= metadata.get("generation", 0),
+            charged={
+                name: read_time(at)
+                for name, at in (status.get("disruptedPods") or {}).items()
+                if at
+            },
         )
 
     @property
@@ -187,6 +195,15 @@ class Budget:
             and self.selector is not None
             and self.selector.matches(pod.labels)
         )
+
+    def has_charged(self, pod: Pod, now: float) -> bool:
+        """Whether an eviction of this pod was granted, and then cut off before its delete.
+
+        The API server refuses a second one until the entry lapses, two minutes later.
+        """
+        at = self.charged.get(pod.name, 0)
+        # An entry from before the pod is a namesake's.
+        return pod.created < at and now - at < _CHARGE_HOLDS
 
     def allows(self, pod: Pod) -> bool:
         """What the eviction API would say of this budget as it stands."""

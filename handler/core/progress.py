@@ -182,7 +182,7 @@ class Progress:
             and setback.state != state_of(pod, entry.budgets)
             # The API refuses a pod under two budgets whatever room they have.
             and len(entry.budgets) < 2
-            and all(budget.allows(pod) for budget in entry.budgets)
+            and all(budget.allows(pod) or budget.has_charged(pod, now) for budget in entry.budgets)
         )
 
     def _watch_until(self, plan: Plan) -> float:

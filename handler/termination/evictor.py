@@ -136,10 +136,14 @@ class Evictor:
         budgets, grace = self._budgets.of(pod), entry.grace(self._clock.now())
         if not self._allowed():
             return Result("failed")
-        if foretold := self._refusals.foretell(pod, budgets):
+        charged = len(budgets) == 1 and budgets[0].has_charged(pod, self._clock.now())
+        if not charged and (foretold := self._refusals.foretell(pod, budgets)):
             return Result("refused", budgets, foretold)
         try:
-            await removal.evict(self._kube, pod, grace, timeout)
+            if charged:
+                await removal.delete(self._kube, pod, grace)
+            else:
+                await removal.evict(self._kube, pod, grace, timeout)
         except KubeError as error:
             self._refusals.note(pod, budgets, error)
             return self._failure(error, budgets)

@@ -107,6 +107,17 @@ async def hook_is_held_to_its_global_timeout(cluster, node):
     assert action.begun + 30 - 1 - 5.5 - 5 <= pod.deleted < pod.ended <= action.ended
 
 
+async def eviction_that_was_granted_and_cut_off_is_finished(cluster, node):
+    pod = await guarded(cluster, "granted", node)
+    # What the API server leaves when the connection drops between its two writes.
+    await eventually(lambda: time.time() > pod.bound + 1, "a later second")
+    status = {"status": {"disruptedPods": {"granted": messages.timestamp()}}}
+    await cluster.api.patch("PodDisruptionBudget", "granted/status", status)
+    await cluster.begin_hook(node)
+    assert (await cluster.verdict(node))["outcome"] == "clean"
+    assert pod.how == "exited"
+
+
 @pytest.mark.essential
 async def test_every_pod_is_told_before_the_deadline(cluster):
     cases = (
@@ -118,6 +129,7 @@ async def test_every_pod_is_told_before_the_deadline(cluster):
         pod_already_terminating_is_named_and_not_forced,
         later_warning_tightens_a_hook,
         hook_is_held_to_its_global_timeout,
+        eviction_that_was_granted_and_cut_off_is_finished,
     )
     nodes = await cluster.add_nodes(len(cases))
     daemon = await cluster.start_daemon(margin=5)
