@@ -114,7 +114,15 @@ class Cloud:
         async with AsyncExitStack() as stack:
             port = stack.enter_context(reserved_port())
             process = Process(
-                [sys.executable, "-m", "moto.server", "--host", LOOPBACK, "--port", str(port)],
+                [
+                    sys.executable,
+                    "-m",
+                    "handler.lab.moto_server",
+                    "--host",
+                    LOOPBACK,
+                    "--port",
+                    str(port),
+                ],
                 directory / "moto.log",
                 {"MOTO_EC2_LOAD_DEFAULT_AMIS": "false", "AWS_EC2_METADATA_DISABLED": "true"},
             )
