@@ -16,7 +16,8 @@ _SAMPLES = 5
 # Watches on demand have ended by then, and idle connections, which aiohttp sweeps every 15 s.
 _REST = 36.0
 # What a sample may exceed the first by. A few series appear only with a rare ending.
-_ALLOWED = {"megabytes": 5, "tasks": 3, "sockets": 4, "series": 4}
+# Memory steps up with the most TLS connections that were ever open at once.
+_ALLOWED = {"megabytes": 10, "tasks": 3, "sockets": 4, "series": 4}
 
 
 @dataclass(frozen=True)
