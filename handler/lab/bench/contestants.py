@@ -23,7 +23,7 @@ from handler.lab.programs import find_program
 OURS, FLOOR, KUBECTL = "spot-handler", "floor", "kubectl"
 NTH, LIFECYCLE_MANAGER = "nth", "lifecycle-manager"
 CHART = Path(__file__).parents[3] / "helm" / "spot-handler"
-FLOOR_PARALLEL = 64
+FLOOR_PARALLEL = 128
 _NTH_TUNED = (
     "--workers=1000",
     "--kube-api-qps=5000",
