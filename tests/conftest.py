@@ -1,6 +1,7 @@
 """Fixtures for tests that need a cluster. docs/lab.md describes them."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,9 @@ from handler.lab.machines import Machines
 
 CHART = Path(__file__).parent.parent / "helm" / "spot-handler"
 LOG_LINES_SHOWN = 200
+
+# A shell's background job ignores SIGINT, and so would the children that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
