@@ -102,7 +102,8 @@ async def test_the_chart_and_the_stack_pass_and_each_fault_in_aws_is_found(clust
         assert "fix: aws events enable-rule --name demo-warnings" in sick.out
         assert sick.line("fail", "no rule brings spot warnings")
         assert sick.line("fail", "autoscaling:CompleteLifecycleAction", "group workers")
-        assert await cluster.queue.take() == ["untouched"]
+        # The stopped daemon's last poll may have hidden it for a while.
+        assert await eventually(cluster.queue.take, "the message") == ["untouched"]
 
 
 async def test_each_group_is_judged_by_whether_its_hook_reaches_the_queue(cluster, operator):
