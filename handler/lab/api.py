@@ -98,7 +98,7 @@ class Api:
     ) -> list[Object]:
         params = {"labelSelector": labels, "fieldSelector": fields}
         listed = await self.request("GET", self.path(kind, namespace=namespace), params=params)
-        return listed["items"] or []
+        return listed.get("items") or []
 
     async def patch(
         self,
