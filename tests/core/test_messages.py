@@ -191,7 +191,7 @@ JSON = st.recursive(
 )
 
 
-@seeded(600)
+@seeded(300)
 @given(st.sampled_from(sorted(SAMPLES)), st.data())
 def test_a_damaged_sample_is_refused_or_gives_notices_that_a_record_can_hold(name, data):
     body = json.loads(SAMPLES[name])

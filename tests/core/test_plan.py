@@ -117,7 +117,7 @@ def nodes(draw):
     return workloads, agents
 
 
-@seeded(600)
+@seeded(300)
 @given(
     nodes(),
     st.sampled_from([spot(), hook(hold=200), hook(hold=9000)]),

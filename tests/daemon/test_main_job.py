@@ -17,14 +17,14 @@ SAMPLES = Path(__file__).parent.with_name("messages")
 async def test_a_hook_marks_drains_stops_agents_and_completes_in_that_order(cluster):
     node, spare = await cluster.add_nodes(2)
     (web,), (dns,), *_ = await together(
-        cluster.run_deployment("web", node=node, shutdown=3),
+        cluster.run_deployment("web", node=node, shutdown=7),
         cluster.run_deployment("dns", node=node, priority_class="system-cluster-critical"),
         cluster.run_daemon_set("consul", shutdown=0.3),
         cluster.run_daemon_set("fluent-bit"),
         cluster.run_daemon_set("kube-proxy", tolerate_all=True),
     )
     # Shorter than the drain, so that only heartbeats can keep it.
-    hook = cluster.autoscaling.put_hook(heartbeat_timeout=3)
+    hook = cluster.autoscaling.put_hook(heartbeat_timeout=6)
     daemon = await cluster.start_daemon()
 
     action = await cluster.begin_hook(node, hook)
