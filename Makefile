@@ -10,7 +10,9 @@ LOCK := $(BIN)/python -m uv pip compile --quiet --universal --python-version 3.1
 demo: .venv/.installed
 	@$(BIN)/spot-handler demo
 
+# Without root, the tests that need a real kubelet or a missing program are skipped, and say so.
 test: .venv/.installed
+	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then sh .ci/install-tools; fi
 	$(BIN)/pytest -n $(WORKERS) $(ARGS)
 
 test-oldest: .venv/.installed

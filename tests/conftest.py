@@ -1,6 +1,7 @@
 """Fixtures for tests that need a cluster. docs/lab.md describes them."""
 
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -39,6 +40,14 @@ async def machines(cluster):
         pytest.skip("a real kubelet needs root")
     async with Machines.start(cluster) as started:
         yield started
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs"):
+        if not shutil.which(program := mark.args[0]):
+            # CI has installed them all, and must not pass by skipping.
+            stop = pytest.fail if os.environ.get("CI") else pytest.skip
+            stop(f"{program} is missing: run `sudo .ci/install-tools`")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -191,6 +191,7 @@ def sample(alert, labels):
     return {"labels": f'ALERTS{{alertstate="firing",{text}}}', "value": 1}
 
 
+@pytest.mark.needs("promtool")
 @pytest.mark.parametrize("case", CASES)
 async def test_promtool_sees_these_alerts_and_no_others(case, tmp_path):
     series, firing = CASES[case]

@@ -39,6 +39,7 @@ def test_every_panel_has_a_unit_a_description_and_follows_the_variables(name):
             assert not re.search(r'spot_handler_\w+\b(?!\{cluster=~"\$cluster")', target["expr"])
 
 
+@pytest.mark.needs("npm")
 async def test_grafanas_schema_takes_the_dashboards_and_refuses_copies_with_a_mistake(tmp_path):
     if not (GRAFANA / "node_modules").exists():
         await run("npm", "ci", "--prefix", GRAFANA, "--ignore-scripts", env=os.environ)

@@ -10,6 +10,8 @@ from collections import Counter
 from datetime import UTC, datetime
 from pathlib import Path
 
+import pytest
+
 from dashboards.source.__main__ import DASHBOARDS
 from handler.lab import messages
 from handler.lab.objects import NEVER
@@ -81,6 +83,7 @@ async def until_evaluated(prometheus, verdicts):
     await eventually(evaluated, "every rule to be evaluated")
 
 
+@pytest.mark.needs("prometheus")
 async def test_every_panel_shows_the_run_and_only_failed_drains_alert(cluster, tmp_path):
     nodes = await add_fleet(cluster)
     daemons = await together(cluster.start_daemon(), cluster.start_daemon())
