@@ -45,7 +45,7 @@ class Settings(WebhookSettings, TrafficSettings, SourceSettings):
     """Time kept spare before a deadline. It grows with the backlog of evictions."""
     dead_kubelet_wait: Annotated[Duration, Field(ge=1)] = _DEFAULT.dead_kubelet_wait
     """How long to wait for the pods of a node that is not Ready."""
-    eviction_concurrency: Annotated[int, Field(ge=1, le=512)] = 64
+    eviction_concurrency: Annotated[int, Field(ge=1, le=512)] = 96
     """The most evictions in flight at once, over all nodes."""
     exclude_from_load_balancers: bool = _DEFAULT.exclude_from_load_balancers
     """Label a draining node so that load-balancer controllers take it out."""

@@ -168,7 +168,8 @@ class Drain:
                 self.progress.in_flight[uid] = override
                 self._asked.add(uid)
                 self._evictions[uid] = tasks.create_task(self._remove(uid, override=override))
-            soon = now + _REPLAN if self._backlog else math.inf
+            replan = max(_REPLAN, 10 * self._shop.storm.pace)
+            soon = now + replan if self._backlog else math.inf
             await clock.wait(self._wake, min(moves.wake_at, soon))
             self._seconds[moves.step] += clock.now() - now
 
