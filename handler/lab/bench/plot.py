@@ -27,9 +27,11 @@ def draw(contestants: Mapping[str, Runs], path: Path) -> None:
     axes = figure.subplots()
     for name, runs in contestants.items():
         run, words = _middle(runs), name.split("-")
+        points = [(step * CURVE_STEP, pods) for step, pods in enumerate(run["curve"])]
+        if run["last_eviction"] is None:
+            points.append((run["cut_off"], run["warned"]))
         axes.plot(
-            [step * CURVE_STEP for step in range(len(run["curve"]))],
-            run["curve"],
+            *zip(*points, strict=True),
             label=name,
             color=_COLOURS.get(words[0], "#cc79a7"),
             linestyle=_DASHES.get(words[-1], "-"),
