@@ -13,10 +13,10 @@ demo: .venv/.installed
 # Without root, the tests that need a real kubelet or a missing program are skipped, and say so.
 test: .venv/.installed
 	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then sh .ci/install-tools; fi
-	$(BIN)/pytest -n $(WORKERS) $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 test-oldest: .venv/.installed
-	SPOT_HANDLER_LAB_KUBERNETES=1.30 $(BIN)/pytest -n $(WORKERS) -m essential
+	SPOT_HANDLER_LAB_KUBERNETES=1.30 $(BIN)/pytest -n $(WORKERS) --dist worksteal -m essential
 
 chaos: .venv/.installed
 	$(BIN)/python -m handler.lab.chaos $(ARGS)
