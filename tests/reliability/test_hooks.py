@@ -251,4 +251,5 @@ async def test_a_storm_needs_no_ec2_and_a_blocked_node_delays_no_other(cluster, 
     # Terminated from the console: there is no time left, and the verdict says so.
     await cluster.send(messages.state_change(stuck.instance_id))
     assert (await cluster.verdict(stuck))["outcome"] == "pods_remaining"
-    assert protected.signalled
+    # With no time left, the verdict does not wait for the kubelet.
+    await eventually(lambda: protected.signalled, "the pod to be told")
