@@ -102,6 +102,9 @@ class Progress:
             if pod.uid not in self._seen:
                 self._seen.add(pod.uid)
                 self._note_return(entry)
+            if pod.killed_at is not None and pod.uid in self.in_flight:
+                # The watch has overtaken the eviction's answer, and must say what that would.
+                self.signal(entry, now, demand.deadline)
             if pod.ended:
                 self.setbacks.pop(pod.uid, None)
                 if pod.uid in self.signalled and pod.uid not in self._ended:

@@ -208,6 +208,18 @@ def test_with_no_time_left_all_are_told_at_once_with_their_own_grace():
     assert outcome_of(findings) is Outcome.PODS_REMAINING
 
 
+@pytest.mark.parametrize("ended", [False, True])
+def test_a_late_eviction_is_named_though_the_watch_overtakes_its_answer(ended):
+    wanted, now = demand(spot()), T0 + 120.3
+    progress = Progress(Policy(), now, in_flight={"web": True})
+    # The API server rounds the time of the delete down, here to the deadline itself.
+    web = pod("web", killed_at=T0 + 150, granted=30, ended=ended)
+    plan = make_plan(wanted, [web], lambda _: (), Policy(), now)
+    progress.review(plan, wanted, node_ready=True, now=now)
+    assert joined(progress.findings) == {Finding.UNWARNED: ("shop/web",)}
+    assert progress.stopped["workloads"] == ["shop/web"] * ended
+
+
 def test_a_slow_tier_cannot_starve_a_later_one():
     stuck = Life(pod("stuck", grace=600), NEVER)
     consul, shipper = Life(agent("consul", grace=600), NEVER), Life(agent("vector", grace=4), NEVER)
