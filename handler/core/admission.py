@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 from handler.core.demand import rebalance_action
 from handler.core.node import Node
-from handler.core.notice import Cause
+from handler.core.notice import FURTHEST_AHEAD, Cause
 from handler.core.policy import Policy, RebalanceAction
 
 SMALLEST_STORM = 5
-_FURTHEST_AHEAD = 300.0
 
 
 def next_to_admit(nodes: Sequence[Node], policy: Policy, now: float) -> Node | None:
@@ -19,7 +18,7 @@ def next_to_admit(nodes: Sequence[Node], policy: Policy, now: float) -> Node | N
         if (notice := node.record.notices.get(Cause.REBALANCE))
         and not notice.expired(now)
         # By our own setting too, so that a forged expiry cannot keep a turn for ever.
-        and -_FURTHEST_AHEAD <= now - notice.issued < policy.rebalance_expiry
+        and -FURTHEST_AHEAD <= now - notice.issued < policy.rebalance_expiry
         and rebalance_action(node, policy) is not RebalanceAction.IGNORE
     ]
     count = len(recommended)

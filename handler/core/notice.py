@@ -5,6 +5,8 @@ from enum import StrEnum
 
 SPOT_LEAD = 120.0
 LONGEST_HOOK = 48 * 3600.0
+# Our clock follows AWS's, so a notice from further ahead than this is not AWS's.
+FURTHEST_AHEAD = 300.0
 
 
 class Cause(StrEnum):

@@ -9,7 +9,7 @@ from handler.aws.errors import AwsError
 from handler.aws.queue import Queue
 from handler.core.envelope import UnreadableError
 from handler.core.messages import Going, Launching, News, Reading, Running, Withdrawn, read_message
-from handler.core.notice import LONGEST_HOOK
+from handler.core.notice import FURTHEST_AHEAD, LONGEST_HOOK
 from handler.core.policy import Policy
 from handler.intake.courier import Courier, action_of
 from handler.intake.inbox import Delivery, Disposal
@@ -18,8 +18,6 @@ from handler.telemetry.logs import excerpt
 
 log = structlog.get_logger()
 
-# Our clock follows AWS's, so a notice from further ahead than this is not AWS's.
-_FURTHEST_AHEAD = 300.0
 # On a shared queue, a warning that no cluster has claimed in this time is of no use to any.
 _UNCLAIMED = 600.0
 
@@ -51,7 +49,7 @@ class Dispatch:
 
     def _read(self, delivery: Delivery) -> Reading:
         reading = read_message(delivery.message.body, self._policy)
-        if any(_issued(news) > delivery.received + _FURTHEST_AHEAD for news in reading.news):
+        if any(_issued(news) > delivery.received + FURTHEST_AHEAD for news in reading.news):
             raise UnreadableError("its time is in the future")
         return reading
 
