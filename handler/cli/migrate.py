@@ -6,8 +6,7 @@ from dataclasses import asdict
 import click
 import yaml
 
-from handler.compat.migration import MigrationError, migration_of
-from handler.compat.migration.saved import LARGEST_FILE
+from handler.cli._output import printable
 
 
 @click.command()
@@ -33,6 +32,8 @@ def migrate(inputs: tuple[str, ...], queue_url: str, output: str) -> None:
       helm get values RELEASE | spot-handler migrate > values.yaml
       spot-handler migrate --queue-url URL -- --region us-east-1 --drain-timeout 600
     """  # noqa: D301 - click reads the \b
+    from handler.compat.migration import MigrationError, migration_of  # noqa: PLC0415 - for --help
+
     flags = next(
         (i for i, word in enumerate(inputs) if word.startswith("--") or word == "serve"), None
     )
@@ -42,7 +43,7 @@ def migrate(inputs: tuple[str, ...], queue_url: str, output: str) -> None:
     try:
         migration = migration_of(dict(map(_read, names)), inputs[len(names) :], queue_url.strip())
     except MigrationError as error:
-        raise click.ClickException(_printable(str(error))) from error
+        raise click.ClickException(printable(str(error))) from error
     migration.notes.append("Set image.repository: no image is published.")
     if output == "json":
         click.echo(json.dumps(asdict(migration), indent=2))
@@ -50,18 +51,16 @@ def migrate(inputs: tuple[str, ...], queue_url: str, output: str) -> None:
     click.echo(yaml.safe_dump(migration.values, sort_keys=False, width=1000), nl=False)
     for title, lines in (("To check", migration.notes), ("Differences", migration.differences)):
         click.echo(f"\n{title}:", err=True)
-        for line in map(_printable, lines):
+        for line in map(printable, lines):
             wrapped = textwrap.fill(line, 100, initial_indent="- ", subsequent_indent="  ")
             click.echo(wrapped, err=True)
 
 
 def _read(name: str) -> tuple[str, bytes]:
+    from handler.compat.migration.saved import LARGEST_FILE  # noqa: PLC0415
+
     try:
         with click.open_file(name, "rb") as file:
             return "standard input" if name == "-" else name, file.read(LARGEST_FILE + 1)
     except OSError as error:
-        raise MigrationError(f"cannot read {name}: {error.strerror}") from None
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+        raise click.ClickException(printable(f"cannot read {name}: {error.strerror}")) from None

@@ -3,12 +3,10 @@ import os
 
 import click
 
-from handler.app import StartupError, serve
 from handler.cli._flags import given, setting_flags
 from handler.compat.configuration import split_flags
 from handler.compat.translation import translated_flags
 from handler.settings import SettingsError, load_settings
-from handler.telemetry.logs import configure_logs
 
 
 class _Run(click.Command):
@@ -33,6 +31,9 @@ def run(theirs: dict[str, str], /, **flags: str | None) -> None:
 
     The flags and variables of aws-node-termination-handler work too: see docs/migration.md.
     """
+    from handler.app import StartupError, serve  # noqa: PLC0415 - keeps --help quick
+    from handler.telemetry.logs import configure_logs  # noqa: PLC0415
+
     ours = given(flags)
     try:
         config, chosen = translated_flags(theirs, ours, os.environ)

@@ -19,6 +19,7 @@ log = structlog.get_logger()
 
 _RENEW_EVERY = 30.0
 _RENEW_TIMEOUT = 15.0
+_NO_ACCESS = "run in a pod with a service account token, or set KUBECONFIG"
 
 
 class Access:
@@ -66,10 +67,8 @@ class Access:
         except Exception as error:  # the loaders raise whatever their files and plugins do
             source = "the pod's service account" if in_pod else f"the kubeconfig {file}"
             reason = excerpt(" ".join(str(error).split())) or type(error).__name__
-            raise KubeError(
-                f"cannot use {source} ({reason}): run in a pod with a service account token, "
-                "or set KUBECONFIG"
-            ) from error
+            fix = _NO_ACCESS if in_pod else await asyncio.to_thread(_fix_for, file, context)
+            raise KubeError(f"cannot use {source} ({reason}): {fix}") from error
 
     @property
     def authorization(self) -> str | None:
@@ -92,6 +91,18 @@ class Access:
                 log.warning("cannot renew the Kubernetes token", error=type(error).__name__)
             self._rejected.clear()
             await asyncio.sleep(1)
+
+
+def _fix_for(file: str, context: str | None) -> str:
+    try:
+        document = config.kube_config.KubeConfigMerger(file).config.value
+        names = sorted(each["name"] for each in document["contexts"])
+    except Exception:  # noqa: BLE001 - there is no such file, or it is no kubeconfig
+        return _NO_ACCESS
+    chosen = context or document.get("current-context")
+    if chosen in names:
+        return f"mend its context {chosen}, or log in again if its credentials have expired"
+    return f"choose one of its contexts: {excerpt(', '.join(names))}" if names else _NO_ACCESS
 
 
 def _tls_context(configuration: Any) -> ssl.SSLContext:

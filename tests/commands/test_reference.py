@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -8,6 +9,8 @@ from click.testing import CliRunner
 
 from handler.cli import main
 from handler.cli._output import Output
+from handler.kube.access import Access
+from handler.kube.errors import KubeError
 from handler.settings import Settings
 from tests.commands import settings_page
 from tests.deploy.chart import ROOT
@@ -45,7 +48,8 @@ def test_the_command_reference_has_each_command_and_exactly_its_flags():
 
 def test_help_loads_no_client():
     script = (
-        f"import sys, {', '.join(f'handler.cli.{name}' for name in OPERATORS)}\n"
+        "import sys, click, handler.cli\n"
+        "handler.cli.main.get_help(click.Context(handler.cli.main))\n"
         "print(*{'aiohttp', 'botocore', 'kubernetes_asyncio'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
@@ -69,6 +73,26 @@ def test_a_wrong_command_line_is_refused_without_a_cluster(words, complaint):
     result = CliRunner().invoke(main, words.split(), env={"KUBECONFIG": "/no/such/file"})
     assert result.exit_code == 2
     assert complaint in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("context", "advice"),
+    [("prd", "choose one of its contexts: prod, staging"), ("prod", "or log in again")],
+)
+async def test_a_kubeconfig_that_cannot_be_used_gets_advice_that_fits(context, advice, tmp_path):
+    plugin = {"apiVersion": "client.authentication.k8s.io/v1", "command": "false"}
+    config = {
+        "clusters": [{"name": "eks", "cluster": {"server": "https://127.0.0.1:1"}}],
+        "users": [{"name": "sso", "user": {"exec": plugin}}],
+        "contexts": [
+            {"name": name, "context": {"cluster": "eks", "user": "sso"}}
+            for name in ("staging", "prod")
+        ],
+        "current-context": "staging",
+    }
+    (tmp_path / "config").write_text(json.dumps(config))
+    with pytest.raises(KubeError, match=advice):
+        await Access.find(tmp_path / "config", context)
 
 
 @pytest.mark.parametrize("columns", [60, 100])
