@@ -12,6 +12,7 @@ from handler.intake.dispatch import Dispatch
 from handler.intake.inbox import Inbox
 from handler.intake.metadata import MetadataSource
 from handler.intake.ownership import Ownership
+from handler.intake.scale_in import ScaleInPoll
 from handler.intake.staleness import Staleness
 from handler.kube.census import Census
 
@@ -39,6 +40,9 @@ def wire_queue(daemon: Daemon) -> None:
     daemon.live["queue"] = inbox.stuck
     daemon.ready["queue"] = lambda: inbox.problem
     daemon.refusals.append(lambda: _refused_by_queue(daemon, inbox))
+    if settings.scale_in_poll:
+        poll = ScaleInPoll(nodes, autoscaling, daemon.recorder, clock)
+        daemon.jobs.append(lambda: poll.run(settings.scale_in_poll, daemon.leading))
     if election := daemon.election:
         keeper = HookKeeper(
             nodes,

@@ -16,6 +16,8 @@ _GONE = re.compile(
     r"no active lifecycle action|not found|no lifecycle hook|does not exist", re.IGNORECASE
 )
 _REMEMBER = 60.0
+# In one call of DescribeAutoScalingInstances.
+MOST_INSTANCES = 50
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +40,7 @@ def _is_gone(error: AwsError) -> bool:
 class AutoScaling:
     def __init__(self, aws: Aws) -> None:
         self._service = aws.service("autoscaling")
-        self._states = Batcher(self._describe_states, 50)
+        self._states = Batcher(self.states, MOST_INSTANCES)
         self._timeouts: dict[str, tuple[float, dict[str, Timeouts] | AwsError]] = {}
         self._describing: weakref.WeakValueDictionary[str, asyncio.Lock] = (
             weakref.WeakValueDictionary()
@@ -88,6 +90,14 @@ class AutoScaling:
         """Such as InService or Terminating:Wait. None if it is in no group."""
         return await self._states.ask(instance)
 
+    async def states(self, instances: list[str]) -> dict[str, str]:
+        """One call. It leaves out the instances that are in no group."""
+        answer = await self._service.call("DescribeAutoScalingInstances", InstanceIds=instances)
+        return {
+            found["InstanceId"]: found["LifecycleState"]
+            for found in answer.get("AutoScalingInstances", ())
+        }
+
     async def _describe_hooks(self, group: str) -> tuple[float, dict[str, Timeouts] | AwsError]:
         try:
             answer = await self._service.call(
@@ -98,13 +108,6 @@ class AutoScaling:
         return time.monotonic() + _REMEMBER, {
             hook["LifecycleHookName"]: Timeouts(hook["HeartbeatTimeout"], hook["GlobalTimeout"])
             for hook in answer.get("LifecycleHooks", ())
-        }
-
-    async def _describe_states(self, instances: list[str]) -> dict[str, str]:
-        answer = await self._service.call("DescribeAutoScalingInstances", InstanceIds=instances)
-        return {
-            found["InstanceId"]: found["LifecycleState"]
-            for found in answer.get("AutoScalingInstances", ())
         }
 
 

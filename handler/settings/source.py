@@ -19,7 +19,7 @@ METADATA_NOTICES = ("spot", "maintenance", "lifecycle", "rebalance")
 # Each needs the queue or a call to AWS.
 _QUEUE_ONLY = (
     *("queue_url", "queue_shared", "owner_tag", "required_tag", "hook_names", "launch_hooks"),
-    *("deregister", "when_down", "consul_address"),
+    *("deregister", "scale_in_poll", "when_down", "consul_address"),
 )
 
 

@@ -16,6 +16,12 @@ def _balancer_types(names: tuple[str, ...]) -> tuple[str, ...]:
     return chosen
 
 
+def _off_or_a_second(seconds: float) -> float:
+    if 0 < seconds < 1:
+        raise ValueError("write 1s or more, or 0 for off")
+    return seconds
+
+
 class TrafficSettings(SettingsGroup):
     surge: bool = False
     """Start a pod's successor first where its eviction would leave no replica or never pass."""
@@ -28,6 +34,8 @@ class TrafficSettings(SettingsGroup):
     """Take the instance out of load balancers, and wait until they have drained it."""
     deregister_types: Annotated[Names, AfterValidator(_balancer_types)] = _BALANCER_TYPES
     """The kinds of load balancer to look in: target-group, classic-elb or both."""
+    scale_in_poll: Annotated[Duration, AfterValidator(_off_or_a_second)] = 0
+    """How often to ask Auto Scaling what it is ending, to drain that before its hook. 0 is off."""
 
     wait_for_volumes: bool = True
     """Hold the agents and the hook until the evicted pods' volumes are detached."""
