@@ -64,12 +64,14 @@ class Surroundings:
     services: Mapping[str, set[str]]
     # By uid, for the pods that call for a successor before their eviction.
     surges: Mapping[str, Ruling] = field(default_factory=dict)
+    # What load balancers get before the first eviction.
+    lead: float = 0
 
 
 def forecast(node: Node, demand: Demand, plan: Plan, around: Surroundings) -> Forecast:
     """`demand` and `plan` are those of a notice issued at time 0."""
     play = _Play(Forecast(node.name, node.instance, demand.cause, demand.deadline), demand, around)
-    play.run(plan)
+    play.run(plan, around.lead if node.ready else 0)
     if not node.ready:
         wait = span(around.policy.dead_kubelet_wait)
         text = f"It is not Ready: if no kubelet confirms that pods end, the drain stops at {wait}."
@@ -89,8 +91,7 @@ class _Play:
     def worry(self, kind: str, subject: str, text: str) -> None:
         self.result.concerns.append(Concern(kind, subject, text))
 
-    def run(self, plan: Plan) -> None:
-        start = 0.0
+    def run(self, plan: Plan, start: float) -> None:
         for _, wave in groupby(plan.entries, key=lambda entry: entry.wave):
             start = max(start, *(self._stop(entry, start) for entry in wave))
         self.result.ends_by = _known(min(start, plan.verdict_by))

@@ -18,6 +18,9 @@ from handler.kube.client import KubeError
 from handler.kube.families import read_family, read_hazards
 from handler.kube.snapshot import BudgetList, pods_by_node, service_backends
 
+# How long these wait depends on what happens meanwhile.
+_UNFORESEEN = ("capacity_hold", "deregister")
+
 
 @dataclass(frozen=True, slots=True)
 class Outlook:
@@ -44,11 +47,14 @@ async def look_ahead(
         notes.append("Services were not checked: you may not list endpointslices.")
     if site.settings.paused:
         notes.append("The setting paused is on, so none of this would happen.")
+    if waits := [name for name in _UNFORESEEN if getattr(site.settings, name)]:
+        notes.append(f"Not shown: {' and '.join(waits)} can put steps off, within the deadline.")
     surges, forecasts = _Surges(site), []
     for node in nodes:
         demand = _demand(node, cause, deadline, site.policy)
         plan = make_plan(demand, pods[node.name], budgets.of, site.policy, began=0)
-        around = Surroundings(site.policy, services, await surges.of(plan))
+        lead = site.settings.load_balancer_lead
+        around = Surroundings(site.policy, services, await surges.of(plan), lead)
         forecasts.append(forecast(node, demand, plan, around))
     return Outlook(forecasts, notes + surges.notes)
 

@@ -88,6 +88,7 @@ class Drain:
                 for observer in shop.observers:
                     observer.started(self.node, self.demand)
             with shop.budgets.listening(self._budget_changed):
+                # Before the list, which would slow the cordons of a large storm threefold.
                 await shop.storm.settle((self.demand.deadline or math.inf) - shop.clock.now())
                 urgency = self.demand.deadline or math.inf
                 async with shop.pods.follow(self.node.name, self._wake_soon, urgency) as pods:

@@ -60,6 +60,11 @@ async def test_the_plan_names_each_concern_and_changes_nothing(cluster, operator
     assert {c["kind"] for c in busy["concerns"]} == {"budget_blocks", "grace_cut", "no_controller"}
     assert {s["action"] for s in busy["timeline"] if "/web-" in s["pod"]} == {"surge"}
 
+    traffic = {"SPOT_HANDLER_LOAD_BALANCER_LEAD": "20s", "SPOT_HANDLER_DEREGISTER": "true"}
+    led = await operator.run("plan", node.name, env=traffic)
+    assert led.line("/web-", "evict ").split()[:2] == ["+20s", "+50s"]
+    assert "deregister" in led.line("Not shown")
+
     drained = await operator.run("plan", "--all", "--cause", "drain")
     assert drained.line(node.name).split()[1:4] == ["5", "2", "?"]
     assert await cluster.read_node(node) == before
