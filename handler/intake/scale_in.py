@@ -23,7 +23,7 @@ from handler.telemetry.clock import Clock
 
 log = structlog.get_logger()
 
-_NAME = "scale-in"
+_NAME, _REASON = "scale-in", "Auto Scaling is terminating the instance"
 _SLOT = Notice(Cause.DRAIN, 0, name=_NAME).slot
 # Beyond the longest deregistration delay, which is an hour.
 _LASTS = 2 * 3600.0
@@ -68,7 +68,7 @@ class ScaleInPoll:
 
     async def _record(self, node: Node) -> None:
         now = round(self._clock.now(), 3)
-        notice = Notice(Cause.DRAIN, now, expires=now + _LASTS, name=_NAME)
+        notice = Notice(Cause.DRAIN, now, expires=now + _LASTS, name=_NAME, detail=_REASON)
         try:
             result = await self._recorder.record(Going(node.instance, notice), node, now)
         except (NodeGoneError, NewerRecordError):

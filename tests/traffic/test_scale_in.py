@@ -65,6 +65,8 @@ async def test_it_keeps_a_budget_and_stays_cancelled(cluster):
 
     operator = Operator(cluster)
     try:
+        status = await operator.run("status", "-n", cluster.namespace)
+        assert "Auto Scaling is terminating" in status.line(going.name, "draining")
         assert (await operator.run("cancel", going.name, "-n", cluster.namespace)).code == 0
     finally:
         await operator.close()
