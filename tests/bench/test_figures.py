@@ -22,7 +22,8 @@ def storm(last_eviction, warned=100):
 
 
 def test_a_run_that_was_cut_off_counts_as_the_slowest():
-    assert "| rival | 3 | 9.0 s (" in report.tables([storm(5), storm(None, 50), storm(9)])
+    runs = [storm(5), storm(None, 50), storm(9)]
+    assert "| rival | 3 | 9.0 s (5.0 to over 120) |" in report.tables(runs)
 
 
 def test_when_most_runs_were_cut_off_the_share_done_is_shown():

@@ -65,12 +65,14 @@ def _time_to(key: str, done: str, whole: Callable[[Result], int]) -> Cell:
 
     def cell(runs: Runs) -> str:
         times = [math.inf if run[key] is None else run[key] for run in runs]
+        cut_off = median(run["cut_off"] for run in runs)
         if median(times) == math.inf:
             if not any(run[done] for run in runs):
                 return _NOT_MEASURED
             share = math.floor(100 * median(run[done] / whole(run) for run in runs))
-            return f"{share}% by {median(run['cut_off'] for run in runs):.0f} s"
-        spread = f" ({min(times):.1f} to {max(times):.1f})" if len(runs) > 1 else ""
+            return f"{share}% by {cut_off:.0f} s"
+        slowest = f"over {cut_off:.0f}" if max(times) == math.inf else f"{max(times):.1f}"
+        spread = f" ({min(times):.1f} to {slowest})" if len(runs) > 1 else ""
         return f"{median(times):.1f} s{spread}"
 
     return cell
