@@ -73,9 +73,17 @@ groups:
           runbook_url: docs/runbook.md#spothandlerdrainblocked
 
       - alert: SpotHandlerInterruptionStorm
+        # increase() extrapolates, which makes five of four in a short series. It is needed only
+        # where a container's restart has reset the counter.
         expr: |
           round(sum by (cluster) (
-            increase(spot_handler_notices_total{cause=~"spot|capacity_reservation", result="recorded"}[10m])
+            (
+              increase(spot_handler_notices_total{cause=~"spot|capacity_reservation", result="recorded"}[10m])
+              and resets(spot_handler_notices_total{cause=~"spot|capacity_reservation", result="recorded"}[10m]) > 0
+            ) or (
+              max_over_time(spot_handler_notices_total{cause=~"spot|capacity_reservation", result="recorded"}[10m])
+              - min_over_time(spot_handler_notices_total{cause=~"spot|capacity_reservation", result="recorded"}[10m])
+            )
           ))
           >= clamp_min(0.2 * max by (cluster) (max_over_time(spot_handler_nodes[10m])), 5)
         labels:

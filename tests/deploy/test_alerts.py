@@ -143,6 +143,18 @@ CASES = {
         [*replica("a", nodes="4x89", **{RECLAIMS: "0x14 2x30"})],
         {16: []},
     ),
+    "four reclaims heard by a short-lived replica are no storm": (
+        [*replica("a"), *replica("b", since=5, minutes=3, leader="0x2", **{RECLAIMS: "0 0 4"})],
+        {7: [], 8: [], 10: []},
+    ),
+    "a restarted container's old reclaims are no storm": (
+        with_series(RECLAIMS, "50x14 0 1x30"),
+        {15: [], 17: []},
+    ),
+    "a storm that spans a container's restart": (
+        with_series(RECLAIMS, "0x14 3 0 3x30"),
+        {15: [], 17: [("InterruptionStorm", {})]},
+    ),
     "a handler that never ran": ([], {0: [("Absent", {})]}),
     "a dead handler pages once": ([*replica("a", minutes=5)], {6: [], 8: [("Absent", {})]}),
     "a restart is quiet": ([*replica("a", minutes=5), *replica("b", since=6)], {6: [], 8: []}),
