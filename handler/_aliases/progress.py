@@ -4,10 +4,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from handler.core.demand import Demand
-from handler.core.drain import DrainState, FailedEviction
+from handler.core.drain import DrainState
 from handler.core.eviction import Delays, Request, Verb
 from handler.core.node import Node
 from handler.core.plan import Entry, Plan
+from handler.core.pod_state import FailedEviction
 from handler.core.policy import Policy
 from handler.core.record import Record
 from handler.core.verdict import Finding
@@ -63,7 +64,7 @@ class Progress(DrainState):
         self.signalled |= {u: p.told_at for u, p in self.pods.items() if p.told_at is not None}
         report = self.conclude(now)
         self.stopped |= {"workloads": list(report.workloads), "agents": list(report.agents)}
-        for kind, names in self._derived(final=True).items():
+        for kind, names in self._evidence.findings(final=True).items():
             self.findings[kind] |= names
 
     def live(self, plan: Plan) -> list[Entry]:
@@ -80,4 +81,4 @@ class Progress(DrainState):
 
     def close(self, plan: Plan, *, kubelet_answers: bool) -> None:
         self.plan = plan
-        self._name_what_runs(self.findings, answers=kubelet_answers)
+        self._evidence.name_what_runs(self.findings, plan, self.demand, answers=kubelet_answers)

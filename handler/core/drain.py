@@ -2,31 +2,29 @@
 
     observe ─► decide ─► (send each request) ─► answered ─► observe ─► ... ─► conclude
 
-The daemon, `plan`, `status`, the dry run and the simulation all run it. Two rules keep a verdict
-true. A finding is derived from what is seen of the pod, not from what we meant to do. And since a
-pod that has gone leaves no trace, whatever may become a finding is noted in the record before the
-request that may cause it: a new leader believes the note unless the pod disproves it.
+The daemon, `plan`, `status`, the dry run and the simulation all run it. `pod_state` has each pod's
+part of it, and `evidence` turns those parts into findings.
 """
 
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
-from handler.core.agents import is_agent
 from handler.core.demand import Demand, demand_of
 from handler.core.deployment import is_released
 from handler.core.eviction import Answer, Decision, Delays, Request, Status, Verb
+from handler.core.evidence import EVIDENT, Evidence
 from handler.core.node import TAINT, Node
 from handler.core.notice import Cause
 from handler.core.plan import NEVER, Entry, Latency, Plan, Role, make_plan
 from handler.core.pod import Budget, Pod, refusing
+from handler.core.pod_state import NOTE_WAIT_AFTER, PodState
 from handler.core.policy import Policy
 from handler.core.record import Mark, Notes, Record
 from handler.core.surge import SETTLE, asks_for_surge
 from handler.core.verdict import (
-    UNLISTED,
+    PLAIN,
     Finding,
     Findings,
     Outcome,
@@ -38,28 +36,16 @@ from handler.core.verdict import (
     outcome_of,
 )
 
-# A pod that outlives its grace period by this much is stuck, and holds nothing up any more.
-STUCK_AFTER = 60.0
 # How long past a deadline we still try to tell the pods that have not been told.
 LAST_EFFORT = 15.0
 # A pod bound this long after the taint did not merely race with it.
 SCHEDULING_RACE = 5.0
 # How long to watch for the replacement of a pod that tolerates our taint; of an unfenced agent.
 RETURN_WATCH_FENCED, RETURN_WATCH_UNFENCED = 3.0, 10.0
-# A refused eviction is retried when its budget changes. This is for whatever else may change.
-_RETRY_REFUSED, _RETRY_OTHERS = 15.0, 5.0
 # The fence is worth waiting for even if a webhook holds the write for its default 10 s.
 _SAVE_WAIT, _FENCE_WAIT, _WATCH_LAG = 1.0, 12.0, 0.5
-# A shorter wait is not worth a write to the Node.
-_NOTE_WAIT_AFTER = 2.0
 # A pod that still runs this close to the end of its grace period is killed by it.
 _KILLED_WITHIN = 0.25
-# A replica that has just started knows the time only from Date headers, which are this coarse.
-_CLOCK_ERROR = 2.0
-# A pod whose eviction has failed for this long may be waiting for a pod of a later wave.
-_BLOCKS_LATER_WAVES = 10.0
-# How long a DaemonSet's budget, which no other drainer consults, can hold a drain.
-AGENT_BUDGET_WAIT = 300.0
 # After this long, an agent may have been replaced without our seeing it.
 _ADMIT_AGENTS_AFTER = 60.0
 # How long a pod waits for somewhere to go, where the machine waits for us.
@@ -67,74 +53,11 @@ HOLD_LIMIT = 600.0
 # The key of a wait that is the whole node's.
 NODE = ""
 
-_PLAIN = {reason: Wait(reason) for reason in Reason}
-_FAILURES = {Status.REFUSED: Reason.BUDGET, Status.DENIED: Reason.ADMISSION}
-# Anyone who reads the pods and the budgets can tell these, so the record need not.
-_EVIDENT = {
-    *(Reason.BUDGET, Reason.ORDER, Reason.PAUSED, Reason.OTHER_TOOL, Reason.FINISH),
-    *(Reason.EVICTING, Reason.TERMINATING),
-}
-
 
 class Ending(Enum):
     DONE = auto()
     CANCELLED = auto()
     NODE_DELETED = auto()
-
-
-@dataclass(frozen=True, slots=True)
-class FailedEviction:
-    since: float
-    retry_at: float
-    # How things stood when it was refused: a change may be worth a new try.
-    state: object
-    refused: bool
-    overriding: bool
-    attempts: int = 1
-    verb: Verb = Verb.EVICT
-    wait: Wait = _PLAIN[Reason.BUDGET]
-
-
-@dataclass(slots=True)
-class PodState:
-    entry: Entry
-    request: Request | None = None
-    failure: FailedEviction | None = None
-    # A request of ours may have reached it; an overriding delete may have.
-    asked: bool = False
-    in_doubt: bool = False
-    deleted: bool = False
-    # Admission denied the last eviction that got an answer.
-    denied: bool = False
-    # A delete was sent for it, override or not.
-    delete_sent: bool = False
-    # The eviction API let it go, whatever was sent after that.
-    evicted: bool = False
-    told_at: float | None = None
-    ended_at: float | None = None
-    # The deadline that it was seen to outlive.
-    outlived: float | None = None
-    # When a shortened grace period ends, or would; and whether the pod still ran then.
-    cut_at: float | None = None
-    cut: bool = False
-    # It replaces a pod that we stopped.
-    returned: bool = False
-    # It is left running, and holds nothing up.
-    left: bool = False
-    # Its controller can put another pod here when it has gone.
-    may_return: bool = False
-    wait: Wait | None = None
-    wait_since: float = 0
-    # The wait that only its latest moment ended.
-    held_by: Wait | None = None
-    # It had nowhere to go at first; the finding says if that lasted.
-    found_room: bool = False
-    # Its workload is known to serve from a node that stays.
-    serves_elsewhere: bool = False
-
-    @property
-    def agent(self) -> bool:
-        return self.entry.role is Role.AGENT
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,10 +87,6 @@ class Report:
         return in_words(self.outcome, self.findings, self.waits) + deleted
 
 
-def state_of(pod: Pod, budgets: tuple[Budget, ...]) -> object:
-    return pod.ready, tuple(budget.version for budget in budgets)
-
-
 class DrainState:
     def __init__(self, node: Node, demand: Demand, policy: Policy, now: float) -> None:
         self.node, self.demand, self.policy = node, demand, policy
@@ -182,7 +101,6 @@ class DrainState:
         self._began = now
         issued = (n.issued for n in demand.notices if n.deadline == demand.deadline)
         self._since = min(now, max(self._started, min(issued, default=0)))
-        self._listed_at = NEVER
         self._budgets_known = True
         self._unready_since: float | None = None
         # By uid, when we first asked one of this controller's pods to go.
@@ -191,7 +109,7 @@ class DrainState:
         self._noted_owners = set(self._owners)
         self._inherited_owners = dict(self._owners)
         self._retried_owners: set[str] = set()
-        self._findings: defaultdict[Finding, set[str]] = defaultdict(set)
+        self._evidence = Evidence(self.pods, node.record)
         self._surging: frozenset[str] = frozenset()
         self._fenced = self._stopping_agents = False
         self._admits_agents = notes.admits_agents
@@ -244,7 +162,7 @@ class DrainState:
         self._take(plan, now)
 
     def _take(self, plan: Plan, now: float) -> None:
-        self.plan, self._listed_at = plan, min(self._listed_at, now)
+        self.plan, self._evidence.listed_at = plan, min(self._evidence.listed_at, now)
         if self.node.ready:
             self._unready_since = None
         elif self._unready_since is None:
@@ -257,7 +175,8 @@ class DrainState:
                 self._review(state, now)
         if len(self.pods) > len(plan.entries):
             # A pod can ask to be kept at any time.
-            self.pods = {entry.pod.uid: self.pods[entry.pod.uid] for entry in plan.entries}
+            for uid in self.pods.keys() - {entry.pod.uid for entry in plan.entries}:
+                del self.pods[uid]
 
     def _meet(self, entry: Entry) -> PodState:
         pod, record = entry.pod, self._record
@@ -267,7 +186,7 @@ class DrainState:
         state.deleted = overridden or pod.path in record.findings.get(Finding.OVERRIDDEN, ())
         noted = record.notes.waits.get(pod.path)
         state.denied = noted is not None and noted.reason == Reason.ADMISSION
-        state.cut = pod.ended and self._may_have_been_killed(state.cut_at or NEVER)
+        state.cut = pod.ended and self._evidence.may_have_been_killed(state.cut_at or NEVER)
         owner = pod.owner.uid if pod.owner else ""
         if pod.ended or owner not in self._owners or not self._may_have_stopped_one_of(pod):
             return state
@@ -336,7 +255,7 @@ class DrainState:
 
     def note(self, finding: Finding, names: Iterable[str]) -> None:
         """Adds what a step has found to the verdict."""
-        self._findings[finding].update(names)
+        self._evidence.noted[finding].update(names)
 
     @property
     def remaining(self) -> list[PodState]:
@@ -404,14 +323,14 @@ class DrainState:
         self._leave_agents(now)
         live = self.remaining
         self._surging = frozenset().union(*(d.pods for d in delays if d.reason is Reason.SURGE))
-        awaited = [state for state in live if now < _stuck_at(state.entry.pod)]
+        awaited = [state for state in live if now < state.stuck_at]
         workloads_watch, watch = self._return_watches()
-        gate = next((_PLAIN[each.reason] for each in delays if each.agents), None)
+        gate = next((PLAIN[each.reason] for each in delays if each.agents), None)
         workloads = now < workloads_watch or not all(state.agent for state in awaited)
         # The agents' turn comes only when no workload is left, however long one is refused.
         peers = (state for state in awaited if state.agent != workloads)
         wave = min(
-            (_wave(state) for state in peers if now < _blocks_until(state)),
+            (state.wave for state in peers if now < state.blocks_until),
             default=(int(Role.RETURNER),) if workloads else (int(Role.AGENT) + 1,),
         )
         dead_by = NEVER if paused else self._dead_by(live)
@@ -419,7 +338,7 @@ class DrainState:
         times, requests, owed = [dead_by, last_call, workloads_watch, watch], [], False
         for state in live:
             if wait := self._out_of_our_hands(state, paused=paused):
-                times += [_stuck_at(state.entry.pod), (state.cut_at or NEVER) - _KILLED_WITHIN]
+                times += [state.stuck_at, (state.cut_at or NEVER) - _KILLED_WITHIN]
             else:
                 override_at = self._override_at(state, last_call)
                 wait, until = self._delay(state, now, wave, delays, gate)
@@ -427,12 +346,12 @@ class DrainState:
                 if wait is None or now >= until:
                     if request := self._request(state, now, wait, override=override):
                         requests.append(request)
-                    wait = state.failure.wait if state.failure else _PLAIN[Reason.EVICTING]
-                times += [until, override_at, _blocks_until(state), _budget_ends(state)]
+                    wait = state.failure.wait if state.failure else PLAIN[Reason.EVICTING]
+                times += [until, override_at, state.blocks_until, state.budget_ends]
                 owed = owed or override or not (state.failure and state.failure.refused)
-            _set_wait(state, wait, now)
-            if wait.reason not in _EVIDENT:
-                times.append(state.wait_since + _NOTE_WAIT_AFTER)
+            state.set_wait(wait, now)
+            if wait.reason not in EVIDENT:
+                times.append(state.wait_since + NOTE_WAIT_AFTER)
         step = "workloads" if workloads else "release" if gate else "agents"
         self._spend(step, gate, now)
         out_of_time = min(self.plan.verdict_by, dead_by)
@@ -443,7 +362,7 @@ class DrainState:
         choose_at = self._choose_marks(now, delays, agents_due=step == "agents")
         times += [out_of_time, give_up, choose_at]
         if self._node_wait:
-            times.append(self._node_wait[1] + _NOTE_WAIT_AFTER)
+            times.append(self._node_wait[1] + NOTE_WAIT_AFTER)
         done = now >= give_up or not (awaited or gate or now < watch)
         due_at = min([NEVER, *(at for at in times if at > now)])
         retries = (state.failure.retry_at for state in live if state.failure)
@@ -460,7 +379,7 @@ class DrainState:
         for state in self.pods.values():
             if state.agent and state.told_at is None and state.request is None:
                 keeps_budget = open_ended or state.entry.pod.protects_budget
-                state.left |= needed or (keeps_budget and now >= _budget_ends(state))
+                state.left |= needed or (keeps_budget and now >= state.budget_ends)
 
     def _dead_by(self, live: Sequence[PodState]) -> float:
         if self._unready_since is None:
@@ -486,7 +405,7 @@ class DrainState:
             # Its budget may have room for another pod only.
             patience = self._unready_since + self.policy.dead_kubelet_budget_wait
             released_at = max(released_at, patience - self._last_call_lead)
-        return min(state.entry.override_at, released_at, _budget_ends(state))
+        return min(state.entry.override_at, released_at, state.budget_ends)
 
     @property
     def _last_call_lead(self) -> float:
@@ -503,15 +422,15 @@ class DrainState:
         """Why this pod is not to be asked yet, if it is not, and until when at the latest."""
         entry, pod = state.entry, state.entry.pod
         if state.returned:
-            return _PLAIN[Reason.RETURNED], entry.latest
+            return PLAIN[Reason.RETURNED], entry.latest
         may_finish = pod.asks_to_finish and not (pod.pending or state.agent) and self.node.ready
         if may_finish and now < (until := self.wait_ends(entry, Reason.FINISH)):
-            return _PLAIN[Reason.FINISH], until
+            return PLAIN[Reason.FINISH], until
         if state.agent:
-            return _PLAIN[Reason.ORDER] if entry.wave > wave else gate, entry.latest
+            return PLAIN[Reason.ORDER] if entry.wave > wave else gate, entry.latest
         reasons = [Reason.ORDER] if entry.wave > wave else []
         reasons += (each.reason for each in delays if pod.uid in each.pods)
-        ends = [(_PLAIN[reason], self.wait_ends(entry, reason)) for reason in reasons]
+        ends = [(PLAIN[reason], self.wait_ends(entry, reason)) for reason in reasons]
         # Once all have run out, the last to do so is what held it.
         last = max(ends, key=lambda end: end[1], default=(None, entry.latest))
         return next((end for end in ends if now < end[1]), last)
@@ -532,10 +451,10 @@ class DrainState:
 
     def _out_of_our_hands(self, state: PodState, *, paused: bool) -> Wait | None:
         if state.told_at is not None:
-            return _PLAIN[Reason.TERMINATING]
+            return PLAIN[Reason.TERMINATING]
         if not state.entry.ours:
-            return _PLAIN[Reason.OTHER_TOOL]
-        return _PLAIN[Reason.PAUSED] if paused else None
+            return PLAIN[Reason.OTHER_TOOL]
+        return PLAIN[Reason.PAUSED] if paused else None
 
     def _spend(self, step: str, gate: Wait | None, now: float) -> None:
         if self._step:
@@ -550,7 +469,7 @@ class DrainState:
         """Until when a workload may yet come back, and until when any pod may."""
         workloads = everything = -NEVER
         if self._inherited_owners and self._record.verdict is None:
-            workloads = self._listed_at + RETURN_WATCH_FENCED
+            workloads = self._evidence.listed_at + RETURN_WATCH_FENCED
         for state in self.pods.values() if self._noted_owners else ():
             pod = state.entry.pod
             if state.ended_at is None or not (state.may_return and pod.owner):
@@ -568,11 +487,15 @@ class DrainState:
         self, state: PodState, now: float, wait: Wait | None, *, override: bool
     ) -> Request | None:
         entry, pod, failure = state.entry, state.entry.pod, state.failure
-        if (verb := _next_verb(state, now, override=override)) is None:
+        if (verb := state.next_verb(now, override=override)) is None:
             return None
         # The API server refuses a second eviction after one that was granted and cut off.
         granted = len(entry.budgets) == 1 and entry.budgets[0].has_charged(pod, now)
-        overrides = verb is Verb.DELETE and not granted and self._is_guarded(state)
+        overrides = (
+            verb is Verb.DELETE
+            and not granted
+            and state.is_guarded(budgets_known=self._budgets_known)
+        )
         state.in_doubt |= state.request is not None or state.deleted
         state.delete_sent |= granted or verb is Verb.DELETE
         state.asked, state.deleted = True, state.deleted or overrides
@@ -597,19 +520,12 @@ class DrainState:
         )
         return state.request
 
-    def _is_guarded(self, state: PodState) -> bool:
-        pod, budgets = state.entry.pod, state.entry.budgets
-        if state.denied or (state.failure and state.failure.refused):
-            return True
-        unguarded = len(budgets) < 2 and all(budget.exempts(pod) for budget in budgets)
-        return not (pod.pending or (unguarded and self._budgets_known))
-
     def answered(self, request: Request, answer: Answer, now: float) -> bool:
         """True if the pod now waits for another reason than before, which is worth a log line."""
         state = self.pods.get(request.entry.pod.uid)
         if state is None or state.request is not request:
             return False
-        state.request, last = None, state.failure
+        state.request = None
         if answer.status is Status.ACCEPTED:
             self._tell(state, now)
             if state.entry.pod.killed_at is None:
@@ -621,28 +537,9 @@ class DrainState:
             state.in_doubt = True
         else:
             self._retract(state)
-        if answer.status in _FAILURES:
-            state.denied = answer.status is Status.DENIED
-        attempts, overriding = last.attempts + 1 if last else 1, request.verb is not Verb.EVICT
-        pause = min(0.25 * 2 ** min(attempts, 8), 1 if overriding else _RETRY_OTHERS)
-        if request.verb is Verb.DELETE and answer.status is Status.UNANSWERED:
-            # An eviction in the same second would pass for having come first.
-            pause = 2
-        reason, detail = _FAILURES.get(answer.status, Reason.API_ERROR), answer.error
         if answer.status is Status.REFUSED and answer.budgets:
             self.note(Finding.BUDGETS, (budget.path for budget in answer.budgets))
-            pause, detail = _RETRY_REFUSED, ", ".join(budget.path for budget in answer.budgets)
-        state.failure = FailedEviction(
-            since=last.since if last else now,
-            retry_at=now + pause * _jitter(state.entry.pod, attempts),
-            state=state_of(state.entry.pod, answer.budgets),
-            refused=answer.status in _FAILURES,
-            overriding=overriding,
-            attempts=attempts,
-            verb=request.verb,
-            wait=Wait(reason, detail[:200]),
-        )
-        return answer.status is not Status.GONE and not (last and last.wait.reason == reason)
+        return state.failed(request, answer, now)
 
     def _retract(self, state: PodState) -> None:
         """No request of ours has reached this pod, so a replacement is not our doing."""
@@ -672,7 +569,8 @@ class DrainState:
         """The record with all that is known so far, and all that may be about to happen."""
         if self._is_overtaken(record):
             return record
-        findings = self._with_earlier(record, self._derived(final=False))
+        found = self._evidence.findings(final=False)
+        findings = self._evidence.with_earlier(record, found, ready=self.node.ready)
         marks = record.marks | {Mark.FENCE} if self._fenced else record.marks
         return replace(record, findings=findings, marks=marks, notes=self._notes(final=False))
 
@@ -689,71 +587,15 @@ class DrainState:
         ours = record.started is not None and record.started == self.node.record.started
         return not ours or record.verdict != self._record.verdict
 
-    def _derived(self, *, final: bool) -> defaultdict[Finding, set[str]]:
-        found = _copied(self._findings)
-        for state in self.pods.values():
-            path, gone = state.entry.pod.path, state.told_at or state.ended_at
-            if state.deleted and not state.evicted and (gone is not None or not final):
-                found[Finding.OVERRIDDEN].add(path)
-            if gone is None:
-                found[Finding.NOT_SURGED].discard(path)
-            if state.cut:
-                found[Finding.GRACE_CUT].add(path)
-            if state.returned:
-                found[Finding.AGENTS_RETURNED if state.agent else Finding.RETURNED].add(path)
-            late = state.outlived is not None and (state.told_at or NEVER) > state.outlived
-            if late and not (state.agent and state.left):
-                found[Finding.AGENTS_NOT_STOPPED if state.agent else Finding.UNWARNED].add(path)
-        for path, at in self._record.notes.cuts.items():
-            if self._may_have_been_killed(at) and path not in self._paths():
-                found[Finding.GRACE_CUT].add(path)
-        return found
-
-    def _may_have_been_killed(self, cut_at: float) -> bool:
-        """Of a pod that went while no leader looked. If so, we cannot call its end clean."""
-        return cut_at - _CLOCK_ERROR <= self._listed_at < NEVER
-
-    def _paths(self) -> set[str]:
-        return {state.entry.pod.path for state in self.pods.values()}
-
-    def _with_earlier(self, record: Record, found: Mapping[Finding, set[str]]) -> Findings:
-        """Adds the record's findings, but for those that this leader can judge for itself."""
-        if not record.findings:
-            return joined(found) if found else {}
-        earlier, paths = _copied(record.findings), self._paths()
-        for kind in (Finding.OVERRIDDEN, Finding.AGENTS_KEPT, Finding.NOT_EVICTED):
-            earlier[kind] -= paths
-        if self.node.ready and (unconfirmed := earlier.pop(Finding.UNCONFIRMED, None)):
-            earlier[Finding.UNWARNED] -= unconfirmed
-            earlier[Finding.AGENTS_NOT_STOPPED] -= unconfirmed
-        if self._record.verdict is None:
-            earlier[Finding.UNWARNED] -= paths
-            earlier[Finding.AGENTS_NOT_STOPPED] -= paths
-        return joined(earlier, found)
-
     def _notes(self, *, final: bool) -> Notes:
-        homeless = self._findings.get(Finding.NO_CAPACITY, ())
-        cuts, waits, lasting = {}, {}, self._decided_at - (0 if final else _NOTE_WAIT_AFTER)
-        for state in self.pods.values():
-            path, wait = state.entry.pod.path, state.held_by
-            if state.cut_at is not None and state.ended_at is None and not (state.cut or final):
-                cuts[path] = state.cut_at
-            if state.told_at is None and state.wait and state.wait_since <= lasting:
-                wait = state.wait
-            if wait and wait.reason not in _EVIDENT:
-                waits[path] = wait
-            elif final and state.found_room and state.told_at is not None and path not in homeless:
-                waits[path] = _PLAIN[Reason.ROOM_FOUND]
+        lasting = self._decided_at - (0 if final else NOTE_WAIT_AFTER)
+        waits = self._evidence.waits(lasting, final=final)
         if self._node_wait and self._node_wait[1] <= lasting:
             waits[NODE] = self._node_wait[0]
-        earlier = self._record.findings
-        for path, wait in self._record.notes.waits.items():
-            if any(path in earlier.get(f, ()) for f in (Finding.OVERRIDDEN, Finding.UNWARNED)):
-                waits.setdefault(path, wait)
-        notes = Notes.bounded(cuts, {uid: self._owners[uid] for uid in self._noted_owners}, waits)
+        owners = {uid: self._owners[uid] for uid in self._noted_owners}
         lives_on = final and not self.demand.stops_agents
         return replace(
-            notes,
+            Notes.bounded({} if final else self._evidence.cuts(), owners, waits),
             in_balancers=self.in_balancers and (lives_on or not final),
             admits_agents=lives_on or (self._admits_agents and not final),
         )
@@ -761,10 +603,11 @@ class DrainState:
     def conclude(self, now: float) -> Report:
         """The verdict, which `recorded` then puts in the record."""
         ending, node, earlier = self.ending or Ending.DONE, self.node, self.node.record.verdict
-        fresh = self._derived(final=True)
+        fresh = self._evidence.findings(final=True)
         if ending is not Ending.CANCELLED:
-            self._name_what_runs(fresh, answers=node.ready and ending is not Ending.NODE_DELETED)
-        findings = self._with_earlier(node.record, fresh)
+            answers = node.ready and ending is not Ending.NODE_DELETED
+            self._evidence.name_what_runs(fresh, self.plan, self.demand, answers=answers)
+        findings = self._evidence.with_earlier(node.record, fresh, ready=node.ready)
         outcome = Outcome.CANCELLED if ending is Ending.CANCELLED else outcome_of(findings)
         told = [state for state in self.pods.values() if state.told_at is not None]
         acted = any(state.asked for state in told)
@@ -791,27 +634,6 @@ class DrainState:
             impact=self.impact,
         )
 
-    def _name_what_runs(self, found: defaultdict[Finding, set[str]], *, answers: bool) -> None:
-        if self._listed_at == NEVER:
-            found[Finding.UNWARNED].add(UNLISTED)
-        for state in self.pods.values():
-            path = state.entry.pod.path
-            if state.ended_at is not None:
-                continue
-            if state.left and (state.agent or self.demand.deadline is None):
-                found[Finding.AGENTS_KEPT].update(() if state.returned else [path])
-                continue
-            if state.agent:
-                found[Finding.AGENTS_NOT_STOPPED].add(path)
-            elif state.told_at is None:
-                found[Finding.UNWARNED].add(path)
-            elif answers:
-                found[Finding.STILL_RUNNING].add(path)
-            if not answers:
-                found[Finding.UNCONFIRMED].add(path)
-        for pod in (pod for pod, _ in self.plan.kept if not pod.ended):
-            found[Finding.AGENTS_KEPT if is_agent(pod) else Finding.NOT_EVICTED].add(pod.path)
-
     def recorded(self, record: Record, report: Report, *, may_sweep: bool = False) -> Record:
         """The record with the verdict."""
         if self._is_overtaken(record):
@@ -828,56 +650,3 @@ class DrainState:
             notes=self._notes(final=True),
             marks=record.marks | {Mark.SWEEP} if sweeps and may_sweep else record.marks,
         )
-
-
-def _copied(findings: Mapping[Finding, Iterable[str]]) -> defaultdict[Finding, set[str]]:
-    return defaultdict(set, {kind: set(names) for kind, names in findings.items()})
-
-
-def _jitter(pod: Pod, attempts: int) -> float:
-    return 1 - 0.3 * zlib.crc32(f"{attempts}{pod.uid}".encode()) / 2**32
-
-
-def _set_wait(state: PodState, wait: Wait, now: float) -> None:
-    if state.wait is None or wait.reason != state.wait.reason:
-        lasted = now >= state.wait_since + _NOTE_WAIT_AFTER
-        if state.wait and state.wait.reason == Reason.CAPACITY and lasted:
-            state.found_room = True
-        state.wait_since = now
-    state.wait = wait
-
-
-def _blocks_until(state: PodState) -> float:
-    return state.failure.since + _BLOCKS_LATER_WAVES if state.failure else NEVER
-
-
-def _budget_ends(state: PodState) -> float:
-    """When a refusal to evict a DaemonSet's pod stops counting."""
-    entry, failure = state.entry, state.failure
-    if not (entry.pod.of_daemon_set and failure):
-        return NEVER
-    hopeless = len(entry.budgets) > 1 or any(budget.sync_failed for budget in entry.budgets)
-    return failure.since + (0 if hopeless else AGENT_BUDGET_WAIT)
-
-
-def _next_verb(state: PodState, now: float, *, override: bool) -> Verb | None:
-    pod, budgets, failure = state.entry.pod, state.entry.budgets, state.failure
-    verb = Verb.LAST_TRY if override else Verb.EVICT
-    if state.request:
-        return verb if override and state.request.verb is Verb.EVICT else None
-    if failure is None or (override and not failure.overriding):
-        return verb
-    if override and failure.verb is Verb.LAST_TRY:
-        return Verb.DELETE
-    changed = failure.refused and failure.state != state_of(pod, budgets)
-    if changed and (not refusing(pod, budgets) or any(b.has_charged(pod, now) for b in budgets)):
-        return verb
-    return verb if now >= failure.retry_at else None
-
-
-def _wave(state: PodState) -> tuple[int, ...]:
-    return (int(Role.RETURNER),) if state.returned else state.entry.wave
-
-
-def _stuck_at(pod: Pod) -> float:
-    return NEVER if pod.killed_at is None else pod.killed_at + STUCK_AFTER

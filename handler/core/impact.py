@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from handler.core.capacity import pool_of
 from handler.core.demand import Demand, rebalance_action
-from handler.core.drain import DrainState, PodState, Report
+from handler.core.drain import DrainState, Report
 from handler.core.history import (
     MOST_PODS,
     MOST_WORKLOADS,
@@ -19,6 +19,7 @@ from handler.core.history import (
 from handler.core.node import Node
 from handler.core.notice import SUDDEN, Cause
 from handler.core.pod import Pod
+from handler.core.pod_state import PodState
 from handler.core.policy import Policy, RebalanceAction
 from handler.core.readiness import Readiness
 from handler.core.recovery import Recovery

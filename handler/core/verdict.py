@@ -96,6 +96,8 @@ class Wait:
         return f"{words} ({self.detail})" if self.detail else words
 
 
+PLAIN = {reason: Wait(reason) for reason in Reason}
+
 Findings = Mapping[Finding, tuple[str, ...]]
 
 # The first that applies is the outcome.

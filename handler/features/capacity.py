@@ -8,10 +8,11 @@ from functools import partial
 import structlog
 
 from handler.core.capacity import Fit
-from handler.core.drain import DrainState, PodState
+from handler.core.drain import DrainState
 from handler.core.eviction import Delays
 from handler.core.placeholder import can_stand_in, karpenter_replaces, may_go
 from handler.core.pod import Pod
+from handler.core.pod_state import PodState
 from handler.core.verdict import Finding, Reason
 from handler.features.placeholders import Placeholders, Requester, Wanted
 from handler.kube.capacity import survey_room

@@ -9,9 +9,10 @@ from functools import partial
 
 import structlog
 
-from handler.core.drain import DrainState, PodState
+from handler.core.drain import DrainState
 from handler.core.eviction import Delays
 from handler.core.pod import Pod
+from handler.core.pod_state import PodState
 from handler.core.surge import SETTLE, is_last_replica
 from handler.core.verdict import Reason
 from handler.features.replicas import Replicas

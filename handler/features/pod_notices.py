@@ -7,10 +7,11 @@ from functools import partial
 
 import structlog
 
-from handler.core.drain import DrainState, PodState
+from handler.core.drain import DrainState
 from handler.core.eviction import Delays
 from handler.core.node import Node
 from handler.core.pod import YES, Pod
+from handler.core.pod_state import PodState
 from handler.core.times import read_timestamp, write_time
 from handler.kube.client import KubeError, Pool
 from handler.kube.pods import list_pods

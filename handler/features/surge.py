@@ -8,10 +8,11 @@ from functools import partial
 import structlog
 
 from handler.core.deployment import DeploymentPods, Release, is_released, may_have_deployment
-from handler.core.drain import DrainState, PodState
+from handler.core.drain import DrainState
 from handler.core.eviction import Delays
 from handler.core.plan import Entry, Role
 from handler.core.pod import Pod
+from handler.core.pod_state import PodState
 from handler.core.surge import (
     argo_cd_annotations,
     asks_for_surge,

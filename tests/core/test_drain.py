@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from handler.core.drain import AGENT_BUDGET_WAIT, HOLD_LIMIT
+from handler.core.drain import HOLD_LIMIT
 from handler.core.eviction import Answer, Delays, Status, Verb
 from handler.core.notice import Cause, Notice
 from handler.core.plan import NEVER, Latency, make_plan
 from handler.core.pod import SYSTEM_CRITICAL, Budget, Owner
+from handler.core.pod_state import AGENT_BUDGET_WAIT
 from handler.core.policy import Policy
 from handler.core.record_format import read_record, write_record
 from handler.core.simulate import Simulation, current_waits
