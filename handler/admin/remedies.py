@@ -32,6 +32,8 @@ _FOR_FINDINGS: dict[str, str] = {
     "sooner: `spot-handler doctor` says who adds them.",
     Finding.OVERRIDDEN: "The eviction was still refused when the pod had to stop. Add a replica, "
     "loosen the PodDisruptionBudget, or make room so that replacement pods are Ready sooner.",
+    Finding.EVICTION_FAILED: "The eviction was neither granted nor refused in time. Look for a "
+    "slow admission webhook on pods/eviction, or an outage of the API server.",
     Finding.GRACE_CUT: "Its terminationGracePeriodSeconds did not fit. Exit sooner on SIGTERM, or "
     "move to on-demand nodes, where a lifecycle hook can wait.",
     Finding.STILL_RUNNING: "The pod was still terminating at the verdict. Look for a slow "

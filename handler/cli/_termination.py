@@ -27,6 +27,7 @@ _ENDINGS: dict[str, str] = {
     Finding.UNCONFIRMED: "end not confirmed",
     Finding.STILL_RUNNING: "still running",
     Finding.OVERRIDDEN: "deleted after a refused eviction",
+    Finding.EVICTION_FAILED: "deleted after a failed eviction",
     Finding.GRACE_CUT: "killed early",
     Finding.AGENTS_NOT_STOPPED: "not stopped",
     Finding.AGENTS_RETURNED: "came back",

@@ -14,7 +14,7 @@ from enum import Enum, auto
 from handler.core.demand import Demand, demand_of
 from handler.core.deployment import is_released
 from handler.core.eviction import Answer, Decision, Delays, Request, Status, Verb
-from handler.core.evidence import EVIDENT, Evidence
+from handler.core.evidence import EVIDENT, REMOVALS, Evidence
 from handler.core.node import TAINT, Node
 from handler.core.notice import Cause
 from handler.core.plan import NEVER, Entry, Latency, Plan, Role, make_plan
@@ -44,6 +44,10 @@ SCHEDULING_RACE = 5.0
 RETURN_WATCH_FENCED, RETURN_WATCH_UNFENCED = 3.0, 10.0
 # The fence is worth waiting for even if a webhook holds the write for its default 10 s.
 _SAVE_WAIT, _FENCE_WAIT, _WATCH_LAG = 1.0, 12.0, 0.5
+# How long a verdict waits for the list of budgets, to judge a delete by.
+_BUDGETS_WAIT = 10.0
+# Evictions are behind when the time left is less than this many times what they need.
+_BEHIND = 2
 # A pod that still runs this close to the end of its grace period is killed by it.
 _KILLED_WITHIN = 0.25
 # After this long, an agent may have been replaced without our seeing it.
@@ -158,8 +162,13 @@ class DrainState:
             since=self._since,
             seconds_per_eviction=seconds_per_eviction,
             latencies=latencies,
+            # Each cut costs writes to the Node, which an overloaded server needs for evictions.
+            cuts=backlog * seconds_per_eviction * _BEHIND < (self.demand.deadline or NEVER) - now,
         )
         self._take(plan, now)
+        for state in self.pods.values():
+            if state.unjudged and budgets_of:
+                state.judge(state.unjudged, budgets_of(state.unjudged))
 
     def _take(self, plan: Plan, now: float) -> None:
         self.plan, self._evidence.listed_at = plan, min(self._evidence.listed_at, now)
@@ -181,11 +190,13 @@ class DrainState:
     def _meet(self, entry: Entry) -> PodState:
         pod, record = entry.pod, self._record
         state = self.pods[pod.uid] = PodState(entry, cut_at=record.notes.cuts.get(pod.path))
-        # The record may not have taken the note in time.
-        overridden = pod.deleted_by_us and bool(entry.budgets)
-        state.deleted = overridden or pod.path in record.findings.get(Finding.OVERRIDDEN, ())
+        state.deleted = any(pod.path in record.findings.get(kind, ()) for kind in REMOVALS)
+        state.overridden = pod.path in record.findings.get(Finding.OVERRIDDEN, ())
         noted = record.notes.waits.get(pod.path)
         state.denied = noted is not None and noted.reason == Reason.ADMISSION
+        if pod.deleted_by_us and not state.deleted:
+            # The record did not take the note in time. The pod may have been Ready until then.
+            state.judge(replace(pod, ready=True), None)
         state.cut = pod.ended and self._evidence.may_have_been_killed(state.cut_at or NEVER)
         owner = pod.owner.uid if pod.owner else ""
         if pod.ended or owner not in self._owners or not self._may_have_stopped_one_of(pod):
@@ -335,7 +346,7 @@ class DrainState:
         )
         dead_by = NEVER if paused else self._dead_by(live)
         last_call = dead_by - self._last_call_lead
-        times, requests, owed = [dead_by, last_call, workloads_watch, watch], [], False
+        times, requests, owed = [dead_by, last_call, workloads_watch], [], False
         for state in live:
             if wait := self._out_of_our_hands(state, paused=paused):
                 times += [state.stuck_at, (state.cut_at or NEVER) - _KILLED_WITHIN]
@@ -359,8 +370,12 @@ class DrainState:
         # Only the pod itself shows whether our delete or an eviction reached it first.
         unseen = (s.told_at for s in live if s.deleted and s.entry.pod.killed_at is None)
         give_up = max([give_up, *(at + _WATCH_LAG for at in unseen if at is not None)])
+        unjudged = [
+            s.told_at + _BUDGETS_WAIT for s in self.pods.values() if s.unjudged and s.told_at
+        ]
+        watch, give_up = max([watch, *unjudged]), max([give_up, *unjudged])
         choose_at = self._choose_marks(now, delays, agents_due=step == "agents")
-        times += [out_of_time, give_up, choose_at]
+        times += [out_of_time, give_up, choose_at, watch]
         if self._node_wait:
             times.append(self._node_wait[1] + NOTE_WAIT_AFTER)
         done = now >= give_up or not (awaited or gate or now < watch)
@@ -491,14 +506,11 @@ class DrainState:
             return None
         # The API server refuses a second eviction after one that was granted and cut off.
         granted = len(entry.budgets) == 1 and entry.budgets[0].has_charged(pod, now)
-        overrides = (
-            verb is Verb.DELETE
-            and not granted
-            and state.is_guarded(budgets_known=self._budgets_known)
-        )
         state.in_doubt |= state.request is not None or state.deleted
+        if bypasses := verb is Verb.DELETE and not granted:
+            state.judge(pod, entry.budgets if self._budgets_known else None)
         state.delete_sent |= granted or verb is Verb.DELETE
-        state.asked, state.deleted = True, state.deleted or overrides
+        state.asked, overrides = True, bypasses and state.overridden
         state.held_by = failure.wait if failure and verb is Verb.DELETE else wait
         if (grace := entry.grace(now)) is not None:
             state.cut_at = int(now + grace)
@@ -510,7 +522,7 @@ class DrainState:
                 self._noted_owners.add(pod.owner.uid)
         self._fenced |= entry.needs_fence
         self._stopping_agents |= pod.of_daemon_set
-        noted = overrides or grace is not None or state.outlived or state.may_return
+        noted = bypasses or grace is not None or state.outlived or state.may_return
         save_wait = _FENCE_WAIT if entry.needs_fence or admitted else _SAVE_WAIT if noted else 0
         if self.demand.deadline is not None and now < self.demand.deadline:
             save_wait = min(save_wait, (self.demand.deadline - now) / 8)
@@ -543,7 +555,8 @@ class DrainState:
 
     def _retract(self, state: PodState) -> None:
         """No request of ours has reached this pod, so a replacement is not our doing."""
-        state.asked = state.deleted = state.may_return = False
+        state.asked = state.deleted = state.overridden = state.may_return = False
+        state.unjudged = None
         owner = state.entry.pod.owner
         if owner is None or owner.uid in self._inherited_owners:
             return
@@ -575,12 +588,11 @@ class DrainState:
         return replace(record, findings=findings, marks=marks, notes=self._notes(final=False))
 
     def handed_over(self, record: Record) -> Record:
-        """The record with the overrides that have surely happened. It takes nothing away."""
-        done = (s for s in self.pods.values() if s.deleted and s.told_at and not s.evicted)
-        paths = {state.entry.pod.path for state in done}
-        if self._is_overtaken(record) or paths <= set(record.findings.get(Finding.OVERRIDDEN, ())):
+        """The record with the deletes that have surely happened. It takes nothing away."""
+        findings = joined(record.findings, self._evidence.removals())
+        if self._is_overtaken(record) or findings == record.findings:
             return record
-        return replace(record, findings=joined(record.findings, {Finding.OVERRIDDEN: paths}))
+        return replace(record, findings=findings)
 
     def _is_overtaken(self, record: Record) -> bool:
         """Whether the drain has been undone, or concluded by a leader that took our place."""

@@ -21,6 +21,7 @@ EVIDENT = {
     *(Reason.BUDGET, Reason.ORDER, Reason.PAUSED, Reason.OTHER_TOOL, Reason.FINISH),
     *(Reason.EVICTING, Reason.TERMINATING),
 }
+REMOVALS = Finding.OVERRIDDEN, Finding.EVICTION_FAILED
 # A replica that has just started knows the time only from Date headers, which are this coarse.
 _CLOCK_ERROR = 2.0
 
@@ -41,8 +42,8 @@ class Evidence:
         found = _copied(self.noted)
         for state in self._pods.values():
             path, gone = state.entry.pod.path, state.told_at or state.ended_at
-            if state.deleted and not state.evicted and (gone is not None or not final):
-                found[Finding.OVERRIDDEN].add(path)
+            if state.deleted and (removal := state.removal) and (gone is not None or not final):
+                found[removal].add(path)
             if gone is None:
                 found[Finding.NOT_SURGED].discard(path)
             if state.cut:
@@ -55,6 +56,14 @@ class Evidence:
         for path, at in self._inherited.notes.cuts.items():
             if self.may_have_been_killed(at) and path not in self._paths():
                 found[Finding.GRACE_CUT].add(path)
+        return found
+
+    def removals(self) -> Found:
+        """The deletes that have surely happened."""
+        found: Found = defaultdict(set)
+        for state in self._pods.values():
+            if state.told_at is not None and (removal := state.removal):
+                found[removal].add(state.entry.pod.path)
         return found
 
     def may_have_been_killed(self, cut_at: float) -> bool:
@@ -88,7 +97,7 @@ class Evidence:
         if not record.findings:
             return joined(found) if found else {}
         earlier, paths = _copied(record.findings), self._paths()
-        for kind in (Finding.OVERRIDDEN, Finding.AGENTS_KEPT, Finding.NOT_EVICTED):
+        for kind in (*REMOVALS, Finding.AGENTS_KEPT, Finding.NOT_EVICTED):
             earlier[kind] -= paths
         if ready and (unconfirmed := earlier.pop(Finding.UNCONFIRMED, None)):
             earlier[Finding.UNWARNED] -= unconfirmed
@@ -119,7 +128,7 @@ class Evidence:
                 waits[path] = PLAIN[Reason.ROOM_FOUND]
         earlier = self._inherited.findings
         for path, wait in self._inherited.notes.waits.items():
-            if any(path in earlier.get(f, ()) for f in (Finding.OVERRIDDEN, Finding.UNWARNED)):
+            if any(path in earlier.get(f, ()) for f in (*REMOVALS, Finding.UNWARNED)):
                 waits.setdefault(path, wait)
         return waits
 

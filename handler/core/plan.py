@@ -102,10 +102,12 @@ def make_plan(  # noqa: PLR0913 - all that moves a pod's times
     since: float | None = None,
     seconds_per_eviction: float = 0,
     latencies: Mapping[str, Latency] | None = None,
+    cuts: bool = True,
 ) -> Plan:
     """`began` is when this deadline became known; `backlog` counts all nodes' waiting pods.
 
     `since` is when an earlier leader learned of it, so that a change of leader moves no override.
+    Without `cuts`, the deadline shortens no grace period.
     Pass the agents that have ended too, or the later tiers' times will move.
     """
     cast: list[tuple[Pod, Role, tuple[int, ...]]] = []
@@ -131,6 +133,7 @@ def make_plan(  # noqa: PLR0913 - all that moves a pod's times
         if role is Role.AGENT:
             tiers[wave] = max(tiers.get(wave, 1), pod.shutdown_time)
     times = _Times(demand, tiers, policy, began, backlog, began if since is None else since)
+    times.cuts = cuts
     lead = backlog * max(seconds_per_eviction, SECONDS_PER_EVICTION)
     entries = [times.entry(*part, tuple(budgets_of(part[0])), lead) for part in cast]
     entries = _earlier(entries, latencies) if latencies else entries
@@ -192,7 +195,7 @@ class _Times:
         self._grace_limit = NEVER if policy.grace_limit is None else policy.grace_limit
         self._slots = dict.fromkeys(tiers, (NEVER, NEVER))
         self.workloads_end = self.verdict_by = NEVER
-        self._out_of_time, self._for_backlog = False, 0.0
+        self.cuts, self._out_of_time, self._for_backlog = True, False, 0.0
         if demand.deadline is None:
             return
         window = demand.deadline - began
@@ -245,7 +248,7 @@ class _Times:
             budgets,
             latest=latest,
             override_at=NEVER if pod.protects_budget else last_moment,
-            stop_by=stop_by,
+            stop_by=stop_by if self.cuts else NEVER,
             ours=role is Role.AGENT
             or (self._demand.evicts and not _spared(pod, self._demand, self._policy)),
             needs_fence=pod.of_daemon_set and pod.tolerates(value=self._demand.cause),

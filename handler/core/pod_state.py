@@ -1,12 +1,13 @@
 """One pod's part of a drain: what has been asked and seen of it, and when to ask again."""
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from handler.core.eviction import Answer, Request, Status, Verb
 from handler.core.plan import NEVER, Entry, Role
 from handler.core.pod import Budget, Pod, refusing
-from handler.core.verdict import PLAIN, Reason, Wait
+from handler.core.verdict import PLAIN, Finding, Reason, Wait
 
 # A pod that outlives its grace period by this much is stuck, and holds nothing up any more.
 STUCK_AFTER = 60.0
@@ -39,10 +40,14 @@ class PodState:
     entry: Entry
     request: Request | None = None
     failure: FailedEviction | None = None
-    # A request of ours may have reached it; an overriding delete may have.
+    # A request of ours may have reached it.
     asked: bool = False
     in_doubt: bool = False
+    # A delete that no eviction granted may have reached it; a budget or a webhook was against that.
     deleted: bool = False
+    overridden: bool = False
+    # The pod as it was at such a delete, until its budgets are known.
+    unjudged: Pod | None = None
     # Admission denied the last eviction that got an answer.
     denied: bool = False
     # A delete was sent for it, override or not.
@@ -97,12 +102,20 @@ class PodState:
         hopeless = len(entry.budgets) > 1 or any(budget.sync_failed for budget in entry.budgets)
         return failure.since + (0 if hopeless else AGENT_BUDGET_WAIT)
 
-    def is_guarded(self, *, budgets_known: bool) -> bool:
-        pod, budgets = self.entry.pod, self.entry.budgets
-        if self.denied or (self.failure and self.failure.refused):
-            return True
-        unguarded = len(budgets) < 2 and all(budget.exempts(pod) for budget in budgets)
-        return not (pod.pending or (unguarded and budgets_known))
+    @property
+    def removal(self) -> Finding | None:
+        """How a delete of ours is to be named. One that cannot be judged is not called harmless."""
+        if self.evicted or not self.deleted:
+            return None
+        return Finding.OVERRIDDEN if self.overridden or self.unjudged else Finding.EVICTION_FAILED
+
+    def judge(self, pod: Pod, budgets: Sequence[Budget] | None) -> None:
+        """Takes in a delete of the pod that no eviction granted. `budgets` is None if not known."""
+        refused = self.denied or bool(self.failure and self.failure.refused)
+        guarded = budgets and (len(budgets) > 1 or not budgets[0].exempts(pod))
+        self.deleted = True
+        self.overridden |= refused or bool(guarded and not pod.pending)
+        self.unjudged = pod if budgets is None and not (self.overridden or pod.pending) else None
 
     def set_wait(self, wait: Wait, now: float) -> None:
         if self.wait is None or wait.reason != self.wait.reason:

@@ -15,9 +15,12 @@ from handler.core.verdict import Finding, Outcome, Verdict, Wait, joined
 
 VERSION = 1
 LARGEST_RECORD = 192 * 1024
+# Release 0.1.0 takes these for damage under `findings`, so they have a key of their own.
+_LATER_FINDINGS = frozenset({Finding.EVICTION_FAILED})
 
 _Time = Annotated[float, BeforeValidator(read_time)]
 _Text = Annotated[str, Field(max_length=LONGEST_FIELD)]
+_Names = list[Annotated[str, Field(max_length=512)]]
 _Times = Annotated[
     dict[Annotated[str, Field(max_length=2 * LONGEST_FIELD)], _Time],
     Field(max_length=MOST_NOTICES),
@@ -70,7 +73,9 @@ class _Record(BaseModel):
     boot_id: _Text = ""
     admitted: bool = False
     marks: frozenset[Mark] = frozenset()
-    findings: dict[Finding, list[Annotated[str, Field(max_length=512)]]] = {}
+    findings: dict[Finding, _Names] = {}
+    # A kind that this release does not know is dropped.
+    more_findings: dict[str, _Names] = {}
     verdict: _Verdict | None = None
     notes: _Notes | None = None
     queued: bool = False
@@ -79,13 +84,15 @@ class _Record(BaseModel):
 def read_record(text: str) -> Record:
     stored = _stored(text)
     notices = list(map(_read_notice, stored.notices))
+    fields = dict(stored)
+    more = fields.pop("more_findings")
     converted: dict[str, Any] = {
         "notices": {notice.slot: notice for notice in notices},
-        "findings": joined(stored.findings),
+        "findings": joined(stored.findings, more),
         "verdict": Verdict(**dict(stored.verdict)) if stored.verdict else None,
         "notes": _read_notes(stored.notes) if stored.notes else Notes(),
     }
-    return Record(**dict(stored) | converted)
+    return Record(**fields | converted)
 
 
 def _read_notice(stored: _Notice) -> Notice:
@@ -125,7 +132,7 @@ def _stored(text: str) -> _Record:
 
 
 def write_record(record: Record) -> str:
-    verdict = record.verdict
+    verdict, findings = record.verdict, joined(record.findings).items()
     stored = {
         "version": VERSION,
         "instance": record.instance,
@@ -137,7 +144,8 @@ def write_record(record: Record) -> str:
         "admitted": record.admitted,
         "queued": record.queued,
         "marks": sorted(record.marks),
-        "findings": {kind.value: names for kind, names in joined(record.findings).items()},
+        "findings": {kind.value: names for kind, names in findings if kind not in _LATER_FINDINGS},
+        "more_findings": {kind.value: names for kind, names in findings if kind in _LATER_FINDINGS},
         "verdict": verdict
         and {"outcome": verdict.outcome, "at": _time(verdict.at), "covers": _times(verdict.covers)},
         "notes": _present(

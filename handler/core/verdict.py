@@ -24,6 +24,7 @@ class Finding(StrEnum):
 
     BUDGETS = "budgets"  # refused an eviction at some time
     OVERRIDDEN = "overridden"  # deleted although the eviction was refused
+    EVICTION_FAILED = "eviction_failed"  # deleted with no word on whether a webhook would refuse
     GRACE_CUT = "grace_cut"  # still running when a shortened grace period ran out
     UNWARNED = "unwarned"  # not told to stop before the deadline
     STILL_RUNNING = "still_running"  # told to stop, but not seen to end
@@ -119,6 +120,7 @@ _WORDS = {
     Finding.AGENTS_RETURNED: "agents that started again, with no fence to stop them:",
     Finding.OVERRIDDEN: "deleted after a refused eviction:",
     Finding.GRACE_CUT: "grace period cut short:",
+    Finding.EVICTION_FAILED: "deleted after an eviction that was neither granted nor refused:",
     Finding.BUDGETS: "held up by PodDisruptionBudgets:",
     Finding.RETURNED: "came back after their eviction:",
     Finding.NOT_SURGED: "stopped before a replacement was Ready:",

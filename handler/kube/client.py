@@ -15,8 +15,8 @@ from kubernetes_asyncio.client import ApiClient
 
 from handler.core.times import read_time
 from handler.kube.access import Access
-from handler.kube.admission import LONGEST_WRITE, outlast_admission
 from handler.kube.errors import KubeError
+from handler.kube.resend import LONGEST_WRITE, send_until_answered
 from handler.kube.throttle import PROMPT, Throttle
 from handler.runtime.clock import Clock, monotonic
 from handler.runtime.semaphore import PrioritySemaphore
@@ -50,6 +50,8 @@ class Pool(IntEnum):
 # The callers of the other pools have limits of their own.
 _CONNECTIONS = {Pool.LEASE: 2, Pool.CONTROL: 24, Pool.READ: 8, Pool.WORKLOAD: 24, Pool.EVENT: 4}
 _HEALTH_CHECK = 2.0
+# A drain may have only seconds left, and cannot begin without its lists.
+_LIST_AGAIN_AFTER = 3.0
 
 
 def _connections(pool: Pool) -> float:
@@ -110,19 +112,21 @@ class KubeClient:
         """A PATCH is a merge patch, unless `content_type` says otherwise.
 
         A read ends at `timeout`, which starts at its turn. A write is sent again then, and is
-        waited for as long as admission can take, unless it is `brief`. If it is `optional`, the
-        lack of its right is not counted as an error.
+        waited for as long as admission can take, unless it is `brief`. A list that a drain needs
+        is treated likewise. If it is `optional`, the lack of its right is not counted as an error.
         """
         content_type = content_type or (MERGE_PATCH if method == "PATCH" else JSON)
         call = _Call(method, path, params, body, content_type, accept, pool, optional)
-        if method == "GET":
+        if pool is Pool.LIST:
+            timeout = _LIST_AGAIN_AFTER
+        elif method == "GET":
             async with self._turns[pool].turn():
                 return await self._answer(call, timeout)
         async with self._turns[pool].turn(patience=lambda: PROMPT):
             if brief:
                 return await self._answer(call, timeout)
             send = partial(self._answer, call, LONGEST_WRITE)
-            return await outlast_admission(send, timeout, self._check_reachable)
+            return await send_until_answered(send, timeout, self._check_reachable)
 
     async def _answer(self, call: _Call, timeout: float) -> Json:
         with self._reaching(timeout):

@@ -16,8 +16,8 @@ from typing import Any
 
 import structlog
 
-from handler.kube.admission import LONGEST_WRITE
 from handler.kube.client import Json, KubeClient, KubeError, Pool
+from handler.kube.resend import LONGEST_WRITE
 from handler.runtime.clock import monotonic
 from handler.telemetry import metrics
 

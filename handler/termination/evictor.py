@@ -173,7 +173,9 @@ class Evictor:
             if request.verb is Verb.DELETE:
                 await removal.delete(self._kube, pod, grace, self.slow.delete_takes(pod.namespace))
             else:
-                within = _LAST_TRY if request.verb is Verb.LAST_TRY else None
+                # On a busy server, a try that is given up costs a delete's two writes as well.
+                brief = max(_LAST_TRY, self._patience())
+                within = brief if request.verb is Verb.LAST_TRY else None
                 version = self._precondition(latest().pod)
                 self._repeat_at = max(self._repeat_at, monotonic() + _BETWEEN_REPEATS)
                 await removal.evict(self._kube, pod, grace, within, version)

@@ -84,7 +84,52 @@ def test_a_delete_that_no_budget_granted_is_an_override(status, guarded):
         now = now if decision.requests else decision.wake_at
     step(state, [replace(web, ended=True)], now + 1)
     overrides = guarded or status is Status.DENIED
-    assert state.conclude(now + 1).outcome == ("budget_overridden" if overrides else "clean")
+    report = state.conclude(now + 1)
+    assert report.outcome == ("budget_overridden" if overrides else "clean")
+    assert report.findings == {"overridden" if overrides else "eviction_failed": ("shop/web",)}
+
+
+def deleted_with_no_list_of_budgets():
+    state, web, now = drain_state(demand(spot()), now=T0 + 113), pod("web"), T0 + 113
+    for status in (Status.UNANSWERED, Status.ACCEPTED):
+        state.observe([web], None, now := now + 2.5)
+        (request,) = state.decide(now).requests
+        state.answered(request, Answer(status), now)
+    assert (request.verb, request.overrides) == (Verb.DELETE, False)
+    return state, replace(web, ended=True, ready=False), now
+
+
+@pytest.mark.parametrize(("budgets", "finding"), [((), "eviction_failed"), ([FULL], "overridden")])
+def test_a_delete_is_judged_once_the_budgets_are_listed(budgets, finding):
+    state, ended, now = deleted_with_no_list_of_budgets()
+    state.observe([ended], None, now + 3)
+    assert not state.decide(now + 3).done
+    assert step(state, [ended], now + 4, budgets).done
+    assert state.conclude(now + 4).findings == {finding: ("shop/web",)}
+
+
+def test_a_delete_that_can_never_be_judged_is_not_called_clean():
+    state, ended, now = deleted_with_no_list_of_budgets()
+    state.observe([ended], None, now + 10)
+    assert state.decide(now + 10).done
+    assert state.conclude(now + 10).outcome is Outcome.BUDGET_OVERRIDDEN
+
+
+def test_a_failed_eviction_outlives_its_leader_under_a_key_that_older_releases_drop():
+    state, ended, now = deleted_with_no_list_of_budgets()
+    step(state, [ended], now)
+    assert '"findings"' not in write_record(state.noted(state.node.record))
+    successor = next_leader(state, now)
+    step(successor, [], now)
+    assert successor.conclude(now).findings == {"eviction_failed": ("shop/web",)}
+
+
+@pytest.mark.parametrize(("backlog", "cut"), [(3000, True), (7000, False)])
+def test_no_grace_period_is_cut_while_evictions_are_behind(backlog, cut):
+    state = drain_state(demand(spot()))
+    state.observe([pod("db", grace=600)], lambda _: (), T0, backlog, seconds_per_eviction=0.01)
+    (request,) = state.decide(T0).requests
+    assert (request.entry.grace(T0) is not None, state.unsaved) == (cut, cut)
 
 
 def test_a_pod_whose_delete_never_landed_is_not_named_as_deleted():

@@ -19,7 +19,7 @@ class Leader:
         self.world, self.verdicts, self.alive = world, verdicts, True
         # All that it knows of earlier leaders has been through the stored format.
         self.node = replace(world.node, record=read_record(write_record(world.node.record)))
-        self.state, self.pods, self.budgets = None, {}, {}
+        self.state, self.pods, self.budgets, self._listed_at = None, {}, {}, NEVER
         self._wake_at, self._saving, self._unsent, self._concluding = NEVER, False, [], False
         world.watchers = [self._heard]
         self._wake()
@@ -42,7 +42,7 @@ class Leader:
             return
         state = self.state
         state.observe_node(self.node, now)
-        state.observe(self.pods.values(), self._budgets_of, now)
+        state.observe(self.pods.values(), self._budgets_of if now >= self._listed_at else None, now)
         for pod in self.pods.values():
             world.lives[pod.uid].end_seen |= pod.ended
         decision = state.decide(now, [delays := self._delays()])
@@ -56,14 +56,19 @@ class Leader:
         if state.unsaved and not self._saving:
             self._save()
         for request in decision.requests:
-            life = world.lives[request.entry.pod.uid]
-            life.delete_decided |= request.overrides
-            life.requests.append([now, NEVER])
-            self._unsent.append(request)
-            world.after(request.save_wait * self._saving, self._send, request)
+            self._queue(request)
         if decision.wake_at != self._wake_at:
             self._wake_at = decision.wake_at
             world.at(decision.wake_at, self._wake, decision.wake_at)
+
+    def _queue(self, request):
+        world = self.world
+        life = world.lives[request.entry.pod.uid]
+        if request.verb is Verb.DELETE:
+            life.delete_decided = min(life.delete_decided, world.now)
+        life.requests.append([world.now, NEVER])
+        self._unsent.append(request)
+        world.after(request.save_wait * self._saving, self._send, request)
 
     def _begin(self):
         world = self.world
@@ -76,11 +81,15 @@ class Leader:
         self.state = DrainState(self.node, demand, world.policy, world.now)
         self.pods = {uid: life.pod for uid, life in world.lives.items() if life.ended == NEVER}
         self.budgets = {workload: world.budgets(workload) for workload in world.scenario.pods}
+        # The list of budgets can come well after the pods'.
+        self._listed_at = world.now + world.rng.choice([0, 0, 2, 8]) * bool(world.scenario.failures)
+        world.at(self._listed_at, self._wake)
         world.log("a leader begins the drain")
         return True
 
     def _budgets_of(self, pod):
-        return self.budgets[self.world.lives[pod.uid].workload]
+        listed = self.world.now >= self._listed_at
+        return self.budgets[self.world.lives[pod.uid].workload] if listed else ()
 
     def _delays(self):
         waiting, lives = self.state.awaiting(Reason.CAPACITY, self.world.now), self.world.lives

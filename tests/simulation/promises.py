@@ -1,5 +1,6 @@
 """Holds a termination against the model's own history. Each check yields what it finds broken."""
 
+from handler.core.evidence import REMOVALS
 from handler.core.notice import Cause
 from handler.core.verdict import MOST_NAMES, Finding, Outcome
 from tests.core.builders import T0
@@ -42,7 +43,7 @@ def _may_have_returned(world, life):
     asked = [times for each in earlier for times in each.requests if times[0] < life.born + 1]
     moments = [life.born, *(each.told for each in earlier if each.told <= life.born)]
     in_flight = any(sent - 1 < at < answered + 1 for sent, answered in asked for at in moments)
-    deleting = any(each.delete_decided for each in earlier if each.told <= life.born)
+    deleting = any(each.delete_decided < NEVER for each in earlier if each.told <= life.born)
     return life.returned or in_flight or deleting or bool(asked and world.scenario.leaderless)
 
 
@@ -135,6 +136,11 @@ def the_verdict_is_true(world, report):
         if life.born < report.at - ROUNDING:
             yield from _all_is_said(life, report, deadline)
         yield from _all_that_is_said_happened(life, report, deadline)
+        # A leader that dies before it knows the budgets leaves the worse finding in the record.
+        in_doubt = any(start >= life.delete_decided for start, _ in world.scenario.leaderless)
+        unguarded = life.workload.room is None and life.first_refused == NEVER
+        if _named(report, Finding.OVERRIDDEN, life) and unguarded and not in_doubt:
+            yield f"{life.pod.name} is named as overridden, but nothing guarded it"
 
 
 def _all_is_said(life, report, deadline):
@@ -144,6 +150,9 @@ def _all_is_said(life, report, deadline):
     broke = life.broke_budget and life.told < report.at - ROUNDING
     if broke and knowable and not _may_be_named(report, Finding.OVERRIDDEN, life):
         yield f"{name} broke its budget, and is not named"
+    deleted = life.how == "delete" and life.told < report.at - ROUNDING
+    if deleted and knowable and not any(_may_be_named(report, kind, life) for kind in REMOVALS):
+        yield f"{name} was deleted with no eviction, and is not named"
     cut = ours and life.killed and life.granted < life.pod.grace and life.ended < report.at
     if cut and knowable and not _may_be_named(report, Finding.GRACE_CUT, life):
         yield f"{name} was killed by a shortened grace period, and is not named"
@@ -161,8 +170,9 @@ def _all_that_is_said_happened(life, report, deadline):
     name, unseen = life.pod.name, life.ended < NEVER and not life.end_seen
     # Only an eviction leaves a trace on the pod that tells it from our delete.
     gone = min(life.told, life.ended)
-    may_be_ours = life.delete_decided and (unseen or life.how != "eviction") and gone < NEVER
-    if _named(report, Finding.OVERRIDDEN, life) and not (life.how == "delete" or may_be_ours):
+    may_be_ours = max(life.delete_decided, gone) < NEVER and (unseen or life.how != "eviction")
+    named = any(_named(report, kind, life) for kind in REMOVALS)
+    if named and not (life.how == "delete" or may_be_ours):
         yield f"{name} is named as deleted, but was not"
     spared = life.granted >= life.pod.grace or life.ended < life.told + life.granted - ROUNDING
     # Nothing tells a later leader that it ended in time, if the record never said so.

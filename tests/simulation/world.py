@@ -30,7 +30,7 @@ class Life:
     returned: bool = False
     # What the leaders did and saw.
     first_refused: float = NEVER
-    delete_decided: bool = False
+    delete_decided: float = NEVER
     unnoted: bool = False
     end_seen: bool = False
     end_recorded: bool = False

@@ -48,6 +48,8 @@ class Story:
     history_name: str = ""
     history: Termination | None = None
     seconds_down: dict[str, float] = field(default_factory=dict)
+    # The uids of the pods whose eviction a webhook refuses, and no budget.
+    refused_by_webhook: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

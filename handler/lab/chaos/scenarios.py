@@ -149,6 +149,7 @@ async def evictions_refused_by_a_webhook(stage: Stage) -> None:
     pod = await stage.pod(node, namespace=stage.tenant("refused-evictions"), grace=30)
     stage.story.pods.append(pod)
     stage.story.refused_until[pod.uid] = math.inf
+    stage.story.refused_by_webhook.append(pod.uid)
     await _warned_and_overridden(stage, node, pod)
 
 

@@ -168,7 +168,7 @@ class Stage:
             if verdict := record.get("verdict"):
                 story.outcome, story.verdict_at = verdict["outcome"], read_time(verdict["at"])
                 story.history_name = termination_name(story.instance, read_time(record["started"]))
-                story.findings = record.get("findings", {})
+                story.findings = record.get("findings", {}) | record.get("more_findings", {})
             if story.outcome or time.monotonic() > give_up:
                 return
             await asyncio.sleep(1)

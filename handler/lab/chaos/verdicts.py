@@ -22,6 +22,8 @@ def disagreements(story: Story) -> Iterator[str]:
     pods = {f"{pod.namespace}/{pod.name}": _Pod(story, pod) for pod in story.bound}
     for name, pod in pods.items():
         for words, kinds in pod.harms():
+            if "eviction_failed" in kinds and name in story.findings.get("eviction_failed", ()):
+                continue
             if story.outcome == "clean":
                 yield f"the verdict is clean, but {name} {words}"
             elif "unwarned" in kinds and _gave_up_listing(story):
@@ -86,7 +88,11 @@ class _Pod:
         elif self._shortened and life.how == "killed" and self._ended < math.inf:
             yield "had its grace period cut", ("grace_cut", "still_running", "agents_not_stopped")
         if self._told < min(story.refused_until.get(life.uid, 0), self._verdict + LEEWAY):
-            yield "was deleted past its budget", ("overridden",)
+            if life.uid in story.refused_by_webhook:
+                # No leader need have heard the refusal.
+                yield "was deleted past a webhook", ("overridden", "eviction_failed")
+            else:
+                yield "was deleted past its budget", ("overridden",)
 
     def _succeeds(self, earlier: PodLife) -> bool:
         # A pod that its own controller replaced, as in a rollout, was not evicted.
@@ -97,8 +103,10 @@ class _Pod:
         )
 
     def overridden(self) -> bool:
-        guarded = self._life.uid in self._story.refused_until
-        return guarded and self._told < math.inf and not _was_evicted(self._life)
+        return self._life.uid in self._story.refused_until and self.deleted()
+
+    def deleted(self) -> bool:
+        return self._told < math.inf and not _was_evicted(self._life)
 
     def grace_cut(self) -> bool:
         # A leader that first looks after the time of the kill cannot know of an earlier exit.
@@ -137,6 +145,7 @@ class _Pod:
 # No story gives grounds for any other finding.
 _TRUE_OF = {
     "overridden": _Pod.overridden,
+    "eviction_failed": _Pod.deleted,
     "grace_cut": _Pod.grace_cut,
     "unwarned": _Pod.unwarned,
     "still_running": _Pod.still_running,

@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 
-from handler.kube.admission import LONGEST_WRITE, outlast_admission
 from handler.kube.client import KubeError, Pool
+from handler.kube.resend import LONGEST_WRITE, send_until_answered
 from handler.kube.throttle import Throttle
 from handler.runtime.clock import monotonic
 from tests.virtual import in_virtual_time
@@ -48,7 +48,7 @@ class Server:
 @in_virtual_time
 async def test_a_write_lands_once_whether_admission_hangs_or_its_connection_is_dead(fates, landed):
     server = Server(*fates)
-    await outlast_admission(server.send, 5, server.check)
+    await send_until_answered(server.send, 5, server.check)
     assert server.landed == landed
 
 
@@ -57,7 +57,7 @@ async def test_a_write_lands_once_whether_admission_hangs_or_its_connection_is_d
 async def test_a_write_is_given_up_at_once_if_the_server_answers_nothing(reachable, most_sent):
     server = Server(DEAD, reachable=reachable)
     with pytest.raises(KubeError, match="no answer" if reachable else "unreachable"):
-        await outlast_admission(server.send, 5, server.check)
+        await send_until_answered(server.send, 5, server.check)
     assert server.sent == most_sent
 
 

@@ -1,7 +1,8 @@
-"""Sees a write through admission. The API server drops one whose client has hung up.
+"""Keeps a request that has no answer open, and sends it again beside.
 
-A webhook that hangs takes its whole timeout, 10 s by default, before it fails open. From outside,
-that looks like a dead connection. So a write that has no answer is kept, and is sent again beside.
+From outside, a slow request looks like a dead connection. A webhook that hangs takes its whole
+timeout, 10 s by default, before it fails open, and a large cluster's list can take longer. The API
+server drops either if its client hangs up.
 """
 
 import asyncio
@@ -18,7 +19,7 @@ _SETTLES = frozenset({0, 404, 409})
 _T = TypeVar("_T")
 
 
-async def outlast_admission(
+async def send_until_answered(
     send: Callable[[], Awaitable[_T]], again_after: float, check: Callable[[], Awaitable[None]]
 ) -> _T:
     """`send` must be harmless to repeat. `check` raises if the server answers nothing at all."""
@@ -26,7 +27,7 @@ async def outlast_admission(
 
     def overdue() -> None:
         nonlocal copies
-        copies = loop.create_task(_repeat(send, again_after, check), name="send a write again")
+        copies = loop.create_task(_repeat(send, again_after, check), name="send a request again")
         copies.add_done_callback(settled)
 
     def settled(_: object) -> None:
