@@ -36,6 +36,9 @@ from handler.termination.steps import Feature
 
 log = structlog.get_logger()
 
+# How many seconds an Event waits for the cordons of a storm.
+_MARKING = 30.0
+
 
 class Daemon:
     def __init__(
@@ -60,7 +63,7 @@ class Daemon:
             pods=PodFeed(kube, only),
             budgets=budgets,
             evictor=evictor,
-            events=Events(kube, clock, busy=lambda: evictor.busy or recorder.marking()),
+            events=Events(kube, clock, lambda: evictor.deferral or recorder.marking() * _MARKING),
             storm=Storm(recorder.marking),
             leading=self._leading,
             paused=self._paused,

@@ -147,8 +147,13 @@ def outcome_of(findings: Findings) -> Outcome:
 
 def joined(*parts: Mapping[Finding, Iterable[str]]) -> dict[Finding, tuple[str, ...]]:
     """The union, with at most MOST_NAMES names of each kind."""
-    names = {kind: {name for part in parts for name in part.get(kind, ())} for kind in Finding}
-    return {kind: tuple(sorted(found)[:MOST_NAMES]) for kind, found in names.items() if found}
+    kinds = {kind for part in parts for kind, found in part.items() if found}
+    names = {
+        kind: {name for part in parts for name in part.get(kind, ())}
+        for kind in (Finding if kinds else ())
+        if kind in kinds
+    }
+    return {kind: tuple(sorted(found)[:MOST_NAMES]) for kind, found in names.items()}
 
 
 def waits_in_words(waits: Mapping[str, Wait]) -> list[str]:

@@ -1,6 +1,7 @@
 """Keeps a node in load balancers while it runs the last reachable replica of a workload."""
 
 import asyncio
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -14,6 +15,8 @@ from handler.termination.context import DrainContext
 from handler.termination.steps import Feature, Step
 
 _LOOK_EVERY = 1.0
+# The load balancers need this long to let go of the node before it loses its power.
+_LEAVE_BEFORE = 30.0
 
 
 def install(context: DrainContext, replicas: Replicas) -> Iterator[Feature]:
@@ -52,7 +55,8 @@ class Exclusion(Step):
         # Most pods have gone within a moment, and need no look. A lead wants the label at once.
         await asyncio.sleep(0 if context.settings.load_balancer_lead else _LOOK_EVERY)
         if self._put_off:
-            await context.storm.passed(lambda: context.evictor.busy, every=_LOOK_EVERY)
+            left = (self.state.demand.deadline or math.inf) - context.clock.now()
+            await context.storm.passed(context.evictor, _LOOK_EVERY, most=left - _LEAVE_BEFORE)
             self._put_off = False
         while self.state.in_balancers:
             for pod in list(self._may_be_last(all_=False)):

@@ -74,9 +74,9 @@ class History:
         """The newest first, for as long as the API server answers."""
         context = self._context
         with suppress(KubeError):
-            await context.storm.passed(lambda: context.evictor.busy)
+            await context.storm.passed(context.evictor)
             for began, name in reversed((await self._store.ages())[-_MOST_RECENT:]):
-                await context.storm.passed(lambda: context.evictor.busy)
+                await context.storm.passed(context.evictor)
                 if began < context.clock.now() - _RECENT:
                     return
                 if (stored := await self._store.read(name)) and stored.status:
@@ -112,7 +112,7 @@ class History:
             while await self._wake.wait():
                 self._wake.clear()
                 for followed in [each for each in self._waiting if not each.inherited]:
-                    await context.storm.passed(lambda: context.evictor.busy)
+                    await context.storm.passed(context.evictor)
                     try:
                         await self._write(followed)
                         retry.succeeded()
@@ -172,7 +172,7 @@ class History:
         context, settings = self._context, self._settings
         while settings.history:
             try:
-                await context.storm.passed(lambda: context.evictor.busy)
+                await context.storm.passed(context.evictor)
                 # A probe that may be refused without counting as an error.
                 await self._store.followed()
                 ages = await self._store.ages()
@@ -181,7 +181,7 @@ class History:
                 old = [name for n, (at, name) in enumerate(ages) if n < surplus or at < oldest]
                 self._count = len(ages) - len(old)
                 for name in old:
-                    await context.storm.passed(lambda: context.evictor.busy)
+                    await context.storm.passed(context.evictor)
                     await self._store.delete(name)
                 rest = _PRUNE_EVERY
             except KubeError as error:

@@ -216,7 +216,7 @@ class Follower(Observer):
     async def _follow_all(self) -> None:
         context = self._context
         while self._followed:
-            await context.storm.passed(lambda: context.evictor.busy)
+            await context.storm.passed(context.evictor)
             began = self._clock.now()
             if context.pods.watch.problem is None:
                 self._seen = began
@@ -263,7 +263,7 @@ class Follower(Observer):
     async def _keep_reading(self) -> None:
         context, retry = self._context, Retry("cannot follow a workload", 0.5, 10)
         while True:
-            await context.storm.passed(lambda: context.evictor.busy)
+            await context.storm.passed(context.evictor)
             began = self._clock.now()
             try:
                 await self._read()
@@ -288,7 +288,7 @@ class Follower(Observer):
         for each in list(self._readiness.values()):
             stale = each in hurt and self._clock.now() > each.read_at + _READ_EVERY
             if stale or each.read_at == -math.inf:
-                await context.storm.passed(lambda: context.evictor.busy)
+                await context.storm.passed(context.evictor)
                 asked = self._clock.now()
                 each.take_controller(
                     await read_controller(context.kube, each.workload, each.controller), asked
@@ -298,7 +298,7 @@ class Follower(Observer):
         for namespace, all_of in unlisted.items() if context.pods.watch.synced.is_set() else ():
             apart = len(all_of) <= _FEW and all(each.controller.selector for each in all_of)
             for group in [[each] for each in all_of] if apart else [all_of]:
-                await context.storm.passed(lambda: context.evictor.busy)
+                await context.storm.passed(context.evictor)
                 await self._list(namespace, group[0].controller.selector if apart else "", group)
         self._wake.set()
 

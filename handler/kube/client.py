@@ -51,7 +51,7 @@ class Pool(IntEnum):
 _CONNECTIONS = {Pool.LEASE: 2, Pool.CONTROL: 24, Pool.READ: 8, Pool.WORKLOAD: 24, Pool.EVENT: 4}
 _HEALTH_CHECK = 2.0
 # A drain may have only seconds left, and cannot begin without its lists.
-_LIST_AGAIN_AFTER = 3.0
+_LIST_AGAIN_AFTER = 4.0
 
 
 def _connections(pool: Pool) -> float:

@@ -19,7 +19,7 @@ from handler.runtime.retry import Retry
 log = structlog.get_logger()
 
 _MOST_WAITING = 20_000
-_LONGEST_DEFERRAL = 60.0
+_COMPLAIN_EVERY = 60.0
 _LONGEST_MESSAGE = 1000
 _SENDERS = 2
 _ATTEMPTS = 4
@@ -46,15 +46,16 @@ class _Event:
 
 
 class Events:
-    def __init__(self, kube: KubeClient, clock: Clock, busy: Callable[[], bool]) -> None:
+    def __init__(self, kube: KubeClient, clock: Clock, deferral: Callable[[], float]) -> None:
+        """`deferral` gives the age up to which an Event is to wait for more urgent requests."""
         self._kube = kube
         self._clock = clock
-        self._busy = busy
+        self._deferral = deferral
         # Those of nodes go first. When either is full, its oldest is dropped.
         self._of_nodes: deque[_Event] = deque(maxlen=_MOST_WAITING)
         self._of_pods: deque[_Event] = deque(maxlen=_MOST_WAITING)
         self._more = asyncio.Event()
-        self._complained = -_LONGEST_DEFERRAL
+        self._complained = -_COMPLAIN_EVERY
 
     def emit(
         self,
@@ -90,7 +91,7 @@ class Events:
             waiting = self._of_nodes or self._of_pods
             if not waiting:
                 self._more.clear()
-            elif self._busy() and self._clock.now() - waiting[0].at < _LONGEST_DEFERRAL:
+            elif (longest := self._deferral()) and self._clock.now() - waiting[0].at < longest:
                 await asyncio.sleep(0.1)
             else:
                 await self._send(waiting.popleft())
@@ -103,7 +104,7 @@ class Events:
                 await self._kube.request("POST", path, body=body, pool=Pool.EVENT, timeout=5)
             except KubeError as error:
                 notable = error.kind or error.denied_by_admission
-                if notable and monotonic() - self._complained > _LONGEST_DEFERRAL:
+                if notable and monotonic() - self._complained > _COMPLAIN_EVERY:
                     self._complained = monotonic()
                     log.warning("cannot write an Event", error=str(error))
                 if error.kind in {None, "denied"}:

@@ -2,10 +2,6 @@
 
 Each node is listed once. One watch, which begins before any of those lists, brings the changes
 for all of them: a watch for each node would cost a connection each in a storm.
-
-Before Kubernetes 1.31, or on an older etcd, a consistent list of one node's pods reads every pod
-of the cluster from etcd. So in a storm, one such list vouches for the API server's cache: the
-nodes that were waiting when it began are listed from there, at its version or later.
 """
 
 import asyncio
@@ -13,16 +9,16 @@ import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from handler.core.pod import Pod
 from handler.kube.client import Json, KubeClient, KubeError, Pool
 from handler.kube.informer import Listeners, decoded
+from handler.kube.pod_lists import PodLists
 from handler.kube.watch import ChangeWatch
 from handler.runtime.retry import Retry
-from handler.runtime.semaphore import PrioritySemaphore
 
 PODS = "/api/v1/pods"
-_CONSISTENT_LISTS, _CACHED_LISTS = 2, 8
 
 
 class NodePods:
@@ -72,16 +68,10 @@ class NodePods:
 class PodFeed:
     def __init__(self, kube: KubeClient, only: str = "") -> None:
         """With `only`, it watches just the pods of that node."""
-        self._kube = kube
         params = {"fieldSelector": f"spec.nodeName={only}"} if only else None
         self._followed: dict[str, list[NodePods]] = {}
-        # For each list that awaits its turn, a version that is recent enough for it.
-        self._waiting: dict[object, float] = {}
-        # The version of the last change, which the cache must have reached.
-        self._heard = 0
-        self._room = _CONSISTENT_LISTS
-        self._semaphore = PrioritySemaphore(lambda: self._room)
         self.watch = ChangeWatch(kube, PODS, self._gap, self._changed, params)
+        self._lists = PodLists(partial(list_pods, kube, pool=Pool.LIST), self.watch.latest)
         self.run = self.watch.run_on_demand
         # They hear of every pod while the watch runs; it is decoded only if its node is followed.
         self.listeners: Listeners[[Json, Pod | None, bool]] = Listeners("pods")
@@ -109,14 +99,14 @@ class PodFeed:
                 del self._followed[node]
 
     def _gap(self, version: int) -> None:
-        self._heard = 0
+        self._lists.heard(0)
         for followers in self._followed.values():
             for pods in followers:
                 pods.take_gap(version)
         self.gaps.tell()
 
     def _changed(self, kind: str, item: Json) -> None:
-        self._heard = int(item["metadata"]["resourceVersion"])
+        self._lists.heard(int(item["metadata"]["resourceVersion"]))
         pod = None
         if followers := self._followed.get(item["spec"].get("nodeName")):
             pod = read_pod(item)
@@ -128,25 +118,7 @@ class PodFeed:
         retry = Retry("cannot list pods", node=node)
         while await pods.relist.wait():
             pods.relist.clear()
-            pods.take_list(*await retry.call(lambda: self._list_in_turn(node, urgency), KubeError))
-
-    async def _list_in_turn(self, node: str, urgency: float) -> tuple[list[Pod], int]:
-        ticket = object()
-        self._waiting[ticket] = math.inf
-        try:
-            async with self._semaphore.turn(urgency):
-                # Asked for a version that it has not reached, the cache would block.
-                if (recent := self._waiting.pop(ticket)) <= self._heard:
-                    self._room = _CACHED_LISTS
-                    return await list_pods(self._kube, node, int(recent), Pool.LIST)
-                self._room, vouched_for = _CONSISTENT_LISTS, list(self._waiting)
-                found, version = await list_pods(self._kube, node, pool=Pool.LIST)
-                for other in vouched_for:
-                    if other in self._waiting:
-                        self._waiting[other] = min(self._waiting[other], version)
-                return found, version
-        finally:
-            self._waiting.pop(ticket, None)
+            pods.take_list(*await retry.call(lambda: self._lists.of(node, urgency), KubeError))
 
 
 def read_pod(item: Json) -> Pod:

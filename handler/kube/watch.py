@@ -81,7 +81,7 @@ class ChangeWatch:
         retry, doubtful = Retry("cannot watch", path=self._path), False
         while True:
             try:
-                if doubtful and self._version and await self._latest() < self._version:
+                if doubtful and self._version and await self.latest() < self._version:
                     self._version = 0
                 if not self._version:
                     self._version = await self._begin()
@@ -103,7 +103,8 @@ class ChangeWatch:
                 self.problem, self.failures, doubtful = error, self.failures + 1, True
                 await retry.pause(error, quiet=error.status == 410)
 
-    async def _latest(self) -> int:
+    async def latest(self) -> int:
+        """The collection's version now, for the cost of reading one object."""
         return _version_of(await self._first_page())
 
     async def _first_page(self) -> Json:
@@ -112,7 +113,7 @@ class ChangeWatch:
         return await self._kube.request("GET", self._path, params=params, pool=Pool.LIST)
 
     async def _begin(self) -> int:
-        version = await self._latest()
+        version = await self.latest()
         self._gap(version)
         return version
 

@@ -24,7 +24,7 @@ _QUIET, _QUIET_ALONE = 0.2, 0.03
 _ALONE_AFTER = 1.0
 _LONGEST_SETTLE = 5.0
 # In pods that are yet to be told.
-_SMALLEST_STORM, _LONGEST_DEFERRAL = 150, 30.0
+_SMALLEST_STORM = 150
 _PACE_PER_DRAIN, _SLOWEST_PACE = 0.005, 0.5
 _PLANS_AT_ONCE = 32
 
@@ -74,11 +74,11 @@ class Storm:
     def has_begun(self) -> bool:
         return self.marking() or not self._alone
 
-    async def passed(self, evicting: Callable[[], bool], every: float = 0.05) -> None:
+    async def passed(self, evictor: Evictor, every: float = 0.05, most: float = math.inf) -> None:
         """Holds work that can wait back from a storm's evictions, but not for ever."""
-        until = monotonic() + _LONGEST_DEFERRAL
-        while monotonic() < until:
-            if self.backlog < _SMALLEST_STORM or not evicting():
+        began = monotonic()
+        while monotonic() - began < min(evictor.deferral, most):
+            if self.backlog < _SMALLEST_STORM:
                 return
             await asyncio.sleep(every)
 

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import structlog
 
@@ -40,6 +41,11 @@ class Controller:
         self._features = features
         self._workers: dict[str, _NodeWorker] = {}
         self._tick = asyncio.Event()
+        # Counted at each scrape, since a count looks at every pod of a storm.
+        for cause in Cause:
+            metrics.ACTIVE.labels(cause).set_function(partial(self._active, cause))
+        metrics.PODS_BLOCKED.set_function(lambda: len(self._blocks()))
+        metrics.LONGEST_BLOCK.set_function(lambda: max(self._blocks(), default=0))
 
     @property
     def drains(self) -> list[Drain]:
@@ -52,7 +58,6 @@ class Controller:
                     await self._resync()
         finally:
             self._workers.clear()
-            self._measure()
 
     def _changed(self, tasks: asyncio.TaskGroup, old: Node | None, new: Node | None) -> None:
         node = new or old
@@ -133,7 +138,6 @@ class Controller:
                 for drain in self.drains:
                     drain.wake()
             was_paused = paused
-            self._measure()
             if not paused:
                 await self._admit()
             # A storm of recommendations must not make this a busy loop.
@@ -151,12 +155,10 @@ class Controller:
                 log.warning("cannot act on a recommendation", node=node.name, error=str(error))
                 await asyncio.sleep(_TICK)
 
-    def _measure(self) -> None:
-        drains, now = self.drains, self._context.clock.now()
-        for cause in Cause:
-            metrics.ACTIVE.labels(cause).set(sum(d.state.demand.cause is cause for d in drains))
-        blocked = [
-            f.since for d in drains for p in d.state.remaining if (f := p.failure) and f.refused
-        ]
-        metrics.PODS_BLOCKED.set(len(blocked))
-        metrics.LONGEST_BLOCK.set(now - min(blocked, default=now))
+    def _active(self, cause: Cause) -> int:
+        return sum(drain.state.demand.cause is cause for drain in self.drains)
+
+    def _blocks(self) -> list[float]:
+        """For each pod whose eviction is being refused, for how long it has been."""
+        pods, now = (p for d in self.drains for p in d.state.remaining), self._context.clock.now()
+        return [now - pod.failure.since for pod in pods if pod.failure and pod.failure.refused]

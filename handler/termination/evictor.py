@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from handler.core.eviction import Answer, Request, Status, Verb
+from handler.core.notice import SPOT_LEAD
 from handler.core.plan import Entry
 from handler.core.pod import Budget, Pod, refusing
 from handler.core.verdict import Reason
@@ -27,6 +28,7 @@ _REFUSAL_HOLDS = 10.0
 _BETWEEN_REPEATS = 0.5
 _LAST_TRY = 3.0
 _LONGEST_REST = 5.0
+_DEFERRAL = 30.0
 _MOST_IN_DOUBT = _MOST_REFUSALS = 20_000
 _REACHED = frozenset({Status.ACCEPTED, Status.GONE})
 _URGENCY = {Verb.DELETE: -math.inf, Verb.LAST_TRY: 0.0}
@@ -60,6 +62,14 @@ class Evictor:
     @property
     def busy(self) -> bool:
         return not (self._semaphore.idle and self.slow.idle)
+
+    @property
+    def deferral(self) -> float:
+        """For how many seconds work that can wait is to leave the API server to evictions."""
+        if not self.busy:
+            return 0
+        # Evictions that hang can go on for hours, and cost the server little.
+        return SPOT_LEAD if self.slow.any_flows else _DEFERRAL
 
     @property
     def seconds_per_eviction(self) -> float:

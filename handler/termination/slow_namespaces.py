@@ -75,6 +75,10 @@ class SlowNamespaces:
                 self._prompt = {each: at for each, at in self._prompt.items() if self.flows(each)}
             self._prompt[namespace] = monotonic()
 
+    @property
+    def any_flows(self) -> bool:
+        return any(map(self.flows, self._prompt))
+
     def flows(self, namespace: str) -> bool:
         """Whether its evictions get through, so that a late answer was only a busy server's."""
         return monotonic() < self._prompt.get(namespace, -math.inf) + _FLOWS_FOR

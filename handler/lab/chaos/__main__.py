@@ -18,7 +18,7 @@ from handler.lab import chart
 from handler.lab.chaos.checker import INVARIANTS, check
 from handler.lab.chaos.failover import time_failovers
 from handler.lab.chaos.history import Story
-from handler.lab.chaos.run import Run, run_chaos, run_planted, uncaught
+from handler.lab.chaos.run import AT_ONCE, Run, run_chaos, run_planted, uncaught
 from handler.lab.chaos.soak import growth, soak
 from handler.lab.cluster import Cluster
 from handler.lab.errors import LabError
@@ -35,6 +35,7 @@ Trial = Callable[[Cluster], Awaitable[list[str]]]
 @click.command()
 @click.option("--seed", default=1, show_default=True, help="Fixes the stories and the faults.")
 @click.option("--terminations", default=1000, type=_COUNT, show_default=True)
+@click.option("--at-once", default=AT_ONCE, type=_COUNT, show_default=True)
 @click.option("--planted", is_flag=True, help="Instead, plant bugs for the checker to find.")
 @click.option("--failovers", type=_COUNT, help="Instead, time this many of each kind.")
 @click.option(
@@ -49,6 +50,7 @@ def main(
     *,
     seed: int,
     terminations: int,
+    at_once: int,
     planted: bool,
     failovers: int | None,
     notices: int | None,
@@ -59,7 +61,7 @@ def main(
         raise click.UsageError("choose one of --planted, --failovers and --soak")
     if keep:
         keep.mkdir(parents=True, exist_ok=True)
-    trial: Trial = partial(_chaos, seed, terminations, keep)
+    trial: Trial = partial(_chaos, seed, terminations, at_once, keep)
     if planted:
         trial = partial(_planted, seed)
     elif failovers:
@@ -83,7 +85,9 @@ async def _in_a_lab(trial: Trial, keep: Path | None) -> list[str]:
                 shutil.copy(daemon.log, str(keep))
 
 
-async def _chaos(seed: int, terminations: int, keep: Path | None, cluster: Cluster) -> list[str]:
+async def _chaos(
+    seed: int, terminations: int, at_once: int, keep: Path | None, cluster: Cluster
+) -> list[str]:
     began, done = time.monotonic(), 0
 
     def told(story: Story) -> None:
@@ -94,7 +98,7 @@ async def _chaos(seed: int, terminations: int, keep: Path | None, cluster: Clust
         if story.terminates and done % 100 == 0:
             click.echo(f"{done} terminations after {time.monotonic() - began:.0f} s")
 
-    run = await run_chaos(cluster, seed, terminations, told)
+    run = await run_chaos(cluster, seed, terminations, told, at_once)
     if keep:
         (keep / "history.json").write_text(json.dumps(asdict(run), default=Termination.write))
     click.echo(f"Seed {seed}: {run.terminations} terminations in {time.monotonic() - began:.0f} s")

@@ -44,6 +44,7 @@ async def run_chaos(
     seed: int,
     terminations: int,
     told: Callable[[Story], None] = lambda _: None,
+    at_once: int = AT_ONCE,
 ) -> Run:
     """The seed fixes the stories and the faults. How they interleave is up to the machine."""
     stories: list[Story] = []
@@ -62,7 +63,7 @@ async def run_chaos(
 
     async with _replicas(cluster, seed, bugs=False) as nemesis, asyncio.TaskGroup() as tasks:
         harm = tasks.create_task(nemesis.run())
-        await together(*(play_on() for _ in range(AT_ONCE)))
+        await together(*(play_on() for _ in range(at_once)))
         harm.cancel()
     return _run(cluster, stories, nemesis)
 
