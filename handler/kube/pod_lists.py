@@ -18,6 +18,7 @@ from handler.runtime.semaphore import PrioritySemaphore
 _LISTS, _CONSISTENT_LISTS = 8, 2
 # Where a consistent list takes longer than the first, a storm waits up to the second for the cache.
 _SLOW_LIST, _LONGEST_WAIT = 0.1, 2.0
+_STORM_LASTS = 5.0
 
 Listed = tuple[list[Pod], int]
 
@@ -35,7 +36,7 @@ class PodLists:
         self._heard, self._moved = 0, asyncio.Event()
         # The version at which the watch was last waited for in vain.
         self._silent_at = -1
-        self._list_takes = 0.0
+        self._list_takes, self._storm_until = 0.0, -math.inf
 
     def heard(self, version: int) -> None:
         """Takes the version of the watch's last change, or 0 after a gap."""
@@ -63,7 +64,9 @@ class PodLists:
         return pods, version
 
     async def _cache_has(self, ticket: object) -> bool:
-        storm = len(self._wanted) > _LISTS and self._list_takes > _SLOW_LIST
+        if len(self._wanted) > _LISTS:
+            self._storm_until = monotonic() + _STORM_LASTS
+        storm = monotonic() < self._storm_until and self._list_takes > _SLOW_LIST
         if storm and self._heard != self._silent_at:
             if self._wanted[ticket] == math.inf:
                 self._vouch(list(self._wanted), await self._latest())

@@ -106,6 +106,16 @@ async def test_watches_recover_from_410_and_from_a_silent_stall(cluster, wires):
     await completed_after(unseen_action, *cluster.pods(node=unseen))
 
 
+async def test_a_list_of_pods_that_stalls_is_sent_again_within_the_last_effort(cluster, wires):
+    node, pod = await busy_node(cluster)
+    daemon = await wires.start_daemon()
+    with wires.kube.fault(Harm.STALL, "spec.nodeName") as stall:
+        await cluster.send(messages.spot_warning(node.instance_id, seconds_left=0))
+        await eventually(lambda: stall.hits, "the list to stall")
+    assert (await daemon.verdict(node))["outcome"] == "pods_remaining"
+    assert pod.deleted
+
+
 async def test_drains_go_on_while_aws_fails_and_its_calls_back_off(cluster, wires):
     node, pod = await blocked_node(cluster)
     daemon = await wires.start_daemon()

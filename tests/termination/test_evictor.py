@@ -14,6 +14,7 @@ from handler.core.pod import Budget
 from handler.core.verdict import Reason, Wait
 from handler.kube.client import KubeError
 from handler.runtime.clock import Clock, monotonic
+from handler.termination.context import Storm
 from handler.termination.evictor import Evictor
 from tests.core.builders import T0, pod
 from tests.kube.store import running
@@ -164,6 +165,17 @@ async def test_one_late_answer_of_a_busy_server_turns_no_evictions_into_deletes(
     answers = await asyncio.gather(*(bench.send(f"{n}", Verb.LAST_TRY) for n in range(2000)))
     assert [answer.status for answer in answers].count(Status.ACCEPTED) == accepted
     await others
+
+
+@pytest.mark.parametrize(("takes", "waits"), [(0.5, 75), (10, 30)])
+@in_virtual_time
+async def test_other_work_waits_for_evictions_that_flow_but_not_for_those_that_hang(takes, waits):
+    bench, began = Bench(takes=takes), monotonic()
+    sends = asyncio.gather(*(bench.send(f"{n}") for n in range(600)))
+    await asyncio.sleep(0.01)
+    await Storm(backlog=600).passed(bench.evictor)
+    assert monotonic() - began == pytest.approx(waits, abs=0.1)
+    await sends
 
 
 @pytest.mark.parametrize("verb", [Verb.EVICT, Verb.DELETE])
