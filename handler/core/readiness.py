@@ -81,8 +81,13 @@ class Readiness:
         span.until, span.until_latest, self._counts = max(at, span.since), latest, {}
         return True
 
-    def take_list(self, pods: Sequence[Pod], known: Iterable[str], now: float) -> None:
-        """Those of the pods `known` that are missing went unseen, since we lost sight of them."""
+    def take_list(
+        self, pods: Sequence[Pod], known: Iterable[str], now: float, *, surges: bool = False
+    ) -> None:
+        """Those of the pods `known` that are missing went unseen, since we lost sight of them.
+
+        With `surges`, a Deployment's pod may have served on after its replacement was made.
+        """
         present, seen = {pod.uid for pod in pods}, min(self.seen_at, now)
         gone = [self.spans[uid][-1] for uid in known if uid in self.spans and uid not in present]
         unknown = sorted(pod.created for pod in pods if pod.uid not in self.spans)
@@ -93,7 +98,8 @@ class Readiness:
             born = births.pop(0) if births else None
             at_once = self.workload.kind in {"Deployment", "ReplicaSet", "Rollout"}
             since = seen - _UNNOTICED_STALL if born and born < int(seen) else seen
-            self.close(span, born if born and at_once else since, born or now)
+            latest = born if born and not (surges and at_once) else now
+            self.close(span, born if born and at_once else since, latest)
         for pod in pods:
             self.see(pod, now)
         self.listed, self.seen_at = True, NEVER

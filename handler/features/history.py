@@ -1,7 +1,7 @@
 """Keeps each termination's NodeTermination up to date, and removes the old ones."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -18,6 +18,8 @@ from handler.termination.context import DrainContext
 log = structlog.get_logger()
 
 _BETWEEN_WRITES = 0.1
+# What is unwritten when a leader dies is lost, so the writes must keep up with many drains.
+_WRITERS = 4
 _PRUNE_EVERY = 3600.0
 # A missing right or definition, or a policy: a retry would get the same answer.
 _REFUSALS = frozenset({400, 403, 404, 413, 422})
@@ -107,22 +109,28 @@ class History:
         )
 
     async def write(self) -> None:
-        context, retry = self._context, Retry("cannot write the history", 0.5, 10)
+        retry = Retry("cannot write the history", 0.5, 10)
         try:
             while await self._wake.wait():
                 self._wake.clear()
-                for followed in [each for each in self._waiting if not each.inherited]:
-                    await context.storm.passed(context.evictor)
-                    try:
-                        await self._write(followed)
-                        retry.succeeded()
-                    except KubeError as error:
-                        self.save(followed)
-                        await retry.pause(error, quiet=error.status == 409)
+                due = iter([each for each in self._waiting if not each.inherited])
+                async with asyncio.TaskGroup() as tasks:
+                    for _ in range(_WRITERS):
+                        tasks.create_task(self._write_each(due, retry), name="write the history")
                 await asyncio.sleep(_BETWEEN_WRITES)
         except asyncio.CancelledError:
             await self._flush()
             raise
+
+    async def _write_each(self, due: Iterator[Followed], retry: Retry) -> None:
+        for followed in due:
+            await self._context.storm.passed(self._context.evictor)
+            try:
+                await self._write(followed)
+                retry.succeeded()
+            except KubeError as error:
+                self.save(followed)
+                await retry.pause(error, quiet=error.status == 409)
 
     async def _flush(self) -> None:
         """What a leader that hands over has not written, the next may never learn."""

@@ -23,6 +23,7 @@ from handler.core.node import Node
 from handler.core.pod import Pod
 from handler.core.readiness import Readiness
 from handler.core.recovery import LONGEST_RECOVERY
+from handler.core.surge import refuses_surge
 from handler.core.workload import Workload, workload_of
 from handler.features.history import Followed, History
 from handler.features.impact_report import ImpactReporter
@@ -308,4 +309,6 @@ class Follower(Observer):
         async for pod in pods_in(self._context.kube, namespace, selector):
             found.get(workload_of(pod), []).append(pod)
         for each in group:
-            each.take_list(found[each.workload], known[each.workload], self._clock.now())
+            pods = found[each.workload]
+            surges = self._context.settings.surges and not any(map(refuses_surge, pods))
+            each.take_list(pods, known[each.workload], self._clock.now(), surges=surges)

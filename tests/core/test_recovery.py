@@ -131,6 +131,14 @@ def test_a_pod_that_went_unseen_is_dated_by_its_replacement(kind, created, ready
     assert cost(after) == expected
 
 
+def test_a_pod_that_may_have_been_surged_is_not_dated_by_its_replacement():
+    before, after = recovery(seen("old"), now=0), recovery()
+    after.readiness.take_stored(before.progress(others=True).spans, T0)
+    after.here = before.here
+    after.readiness.take_list([seen("new", 30, created=20)], ["old"], T0 + 100, surges=True)
+    assert cost(after) == ("unknown", None, None)
+
+
 def test_it_agrees_with_a_count_of_each_second_in_any_order_of_events():
     rng = random.Random(0)
     for _ in range(300):

@@ -5,7 +5,8 @@ import math
 import pytest
 
 from handler.core.verdict import UNLISTED
-from handler.lab.chaos.history import Story
+from handler.lab.chaos.checker import check, longest_calm
+from handler.lab.chaos.history import Blow, Story
 from handler.lab.chaos.verdicts import disagreements
 from handler.lab.kubelets import PodLife
 
@@ -129,3 +130,22 @@ def test_a_verdict_may_say_that_it_got_no_list_only_after_its_last_effort(at, ou
     story = Story("spot", "s", deadline=DEADLINE, outcome=outcome, verdict_at=at, closed=200)
     story.bound, story.findings = [life(None, None)], {"unwarned": [UNLISTED]}
     assert (list(disagreements(story)) == []) == true
+
+
+def test_only_a_webhooks_refusal_may_be_named_as_a_failed_eviction():
+    story = Story("spot", "s", deadline=DEADLINE, outcome="clean", verdict_at=82, closed=200)
+    story.bound, story.refused_until = [life(80, 81, evicted=False)], {"p": math.inf}
+    story.findings = {"eviction_failed": ["ns/p"]}
+    assert "past its budget" in next(disagreements(story))
+    story.refused_by_webhook = ["p"]
+    assert list(disagreements(story)) == []
+
+
+@pytest.mark.parametrize(("kind", "excused"), [("kube: drop", True), ("cloud: drop", False)])
+def test_a_slow_delete_is_excused_only_if_the_faults_left_it_no_time(kind, excused):
+    story = Story("hung", "s", terminates=True, deadline=DEADLINE, outcome="pods_remaining")
+    story.pods, story.protected_until, story.delete_takes = [life(None, None)], {"p": 70}, 10
+    blows = [Blow("pause", "", 75, 90), Blow(kind, "", 100, 105), Blow("kill -9", "", 120, 125)]
+    story.longest_calm = longest_calm(story, blows)
+    assert story.longest_calm == (15 if excused else 30)
+    assert [each.invariant for each in check([story])] == ["lost notice"] * (not excused)

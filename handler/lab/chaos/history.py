@@ -50,6 +50,9 @@ class Story:
     seconds_down: dict[str, float] = field(default_factory=dict)
     # The uids of the pods whose eviction a webhook refuses, and no budget.
     refused_by_webhook: list[str] = field(default_factory=list)
+    # How long a delete of its pods takes, and the longest that the faults then left for one.
+    delete_takes: float = 0
+    longest_calm: float = float("inf")
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from handler.lab import objects
-from handler.lab.chaos.checker import Violation, check
+from handler.lab.chaos.checker import Violation, check, longest_calm
 from handler.lab.chaos.history import Blow, Story
 from handler.lab.chaos.nemesis import Nemesis
 from handler.lab.chaos.planted import BUGS
@@ -58,6 +58,8 @@ async def run_chaos(
             drawn += 1
             stories.append(story := Story(play.__name__, f"s{number}"))
             await _play(play, Stage(cluster, story, f"{seed}/{number}", _PATIENCE))
+            if story.delete_takes:
+                story.longest_calm = longest_calm(story, nemesis.blows)
             drawn -= not story.terminates
             told(story)
 

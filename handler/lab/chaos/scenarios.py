@@ -156,7 +156,8 @@ async def evictions_refused_by_a_webhook(stage: Stage) -> None:
 @scenario(2)
 async def override_behind_a_hung_webhook(stage: Stage) -> None:
     node, pod = await _blocked_node(stage, namespace=stage.tenant("hung-deletes"))
-    await _warned_and_overridden(stage, node, pod, early_by=WEBHOOKS["hung-deletes"].timeout + 1)
+    stage.story.delete_takes = WEBHOOKS["hung-deletes"].timeout
+    await _warned_and_overridden(stage, node, pod, early_by=stage.story.delete_takes + 1)
 
 
 @scenario(3)
