@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import count
 
 import structlog
 
@@ -40,6 +41,8 @@ class Followed:
     drained_at: float = 0
     # There is something of it that has not been reported.
     news: bool = False
+    # A reopened drain is followed anew, under the same name.
+    serial: int = field(default_factory=count().__next__)
 
     def take(self, stored: Stored | None) -> None:
         if self.inherited and stored and stored.status:
@@ -113,7 +116,7 @@ class History:
         try:
             while await self._wake.wait():
                 self._wake.clear()
-                due = iter([each for each in self._waiting if not each.inherited])
+                due = iter(self._due())
                 async with asyncio.TaskGroup() as tasks:
                     for _ in range(_WRITERS):
                         tasks.create_task(self._write_each(due, retry), name="write the history")
@@ -121,6 +124,16 @@ class History:
         except asyncio.CancelledError:
             await self._flush()
             raise
+
+    def _due(self) -> list[Followed]:
+        """Drops a report that a later one of its name replaces, which it could land on top of."""
+        newest: dict[str, Followed] = {}
+        for each in [each for each in self._waiting if not each.inherited]:
+            other = newest.setdefault(name := each.impact.status.object_name, each)
+            if other is not each:
+                older, newest[name] = sorted((other, each), key=lambda one: one.serial)
+                del self._waiting[older]
+        return list(newest.values())
 
     async def _write_each(self, due: Iterator[Followed], retry: Retry) -> None:
         for followed in due:
@@ -136,7 +149,7 @@ class History:
         """What a leader that hands over has not written, the next may never learn."""
         try:
             async with asyncio.timeout(0.5):
-                for followed in [each for each in self._waiting if not each.inherited]:
+                for followed in self._due():
                     await self._write(followed)
         except (KubeError, TimeoutError):
             metrics.HISTORY_FAILURES.inc()
