@@ -126,7 +126,9 @@ class KubeClient:
             if brief:
                 return await self._answer(call, timeout)
             send = partial(self._answer, call, LONGEST_WRITE)
-            return await send_until_answered(send, timeout, self._check_reachable)
+            # A list may be slow because the server is, and each copy makes that worse.
+            backoff = 2 if pool is Pool.LIST else 1
+            return await send_until_answered(send, timeout, self._check_reachable, backoff)
 
     async def _answer(self, call: _Call, timeout: float) -> Json:
         with self._reaching(timeout):

@@ -20,14 +20,21 @@ _T = TypeVar("_T")
 
 
 async def send_until_answered(
-    send: Callable[[], Awaitable[_T]], again_after: float, check: Callable[[], Awaitable[None]]
+    send: Callable[[], Awaitable[_T]],
+    again_after: float,
+    check: Callable[[], Awaitable[None]],
+    backoff: float = 1,
 ) -> _T:
-    """`send` must be harmless to repeat. `check` raises if the server answers nothing at all."""
+    """`send` must be harmless to repeat. `check` raises if the server answers nothing at all.
+
+    Each copy is given `backoff` times as long as the one before.
+    """
     loop, copies = asyncio.get_running_loop(), None
 
     def overdue() -> None:
         nonlocal copies
-        copies = loop.create_task(_repeat(send, again_after, check), name="send a request again")
+        repeat = _repeat(send, again_after, backoff, check)
+        copies = loop.create_task(repeat, name="send a request again")
         copies.add_done_callback(settled)
 
     def settled(_: object) -> None:
@@ -51,7 +58,10 @@ async def send_until_answered(
 
 
 async def _repeat(
-    send: Callable[[], Awaitable[_T]], every: float, check: Callable[[], Awaitable[None]]
+    send: Callable[[], Awaitable[_T]],
+    every: float,
+    backoff: float,
+    check: Callable[[], Awaitable[None]],
 ) -> _T:
     while True:
         await check()
@@ -64,4 +74,4 @@ async def _repeat(
                         raise
                     await asyncio.Future()
         except TimeoutError:
-            continue
+            every *= backoff

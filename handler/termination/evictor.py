@@ -26,7 +26,8 @@ _REFUSAL_HOLDS = 10.0
 # For each eviction, the API server reads all the budgets of the namespace. So those that our watch
 # shows to have no room are asked again no more often than this, all together.
 _BETWEEN_REPEATS = 0.5
-_LAST_TRY = 3.0
+# The longest must leave the delete that follows most of the last effort.
+_LAST_TRY, _LONGEST_LAST_TRY = 3.0, 5.0
 _LONGEST_REST = 5.0
 _DEFERRAL = 30.0
 _MOST_IN_DOUBT = _MOST_REFUSALS = 20_000
@@ -184,7 +185,7 @@ class Evictor:
                 await removal.delete(self._kube, pod, grace, self.slow.delete_takes(pod.namespace))
             else:
                 # On a busy server, a try that is given up costs a delete's two writes as well.
-                brief = max(_LAST_TRY, self._patience())
+                brief = min(max(_LAST_TRY, self._patience()), _LONGEST_LAST_TRY)
                 within = brief if request.verb is Verb.LAST_TRY else None
                 version = self._precondition(latest().pod)
                 self._repeat_at = max(self._repeat_at, monotonic() + _BETWEEN_REPEATS)

@@ -61,6 +61,15 @@ async def test_a_write_is_given_up_at_once_if_the_server_answers_nothing(reachab
     assert server.sent == most_sent
 
 
+@pytest.mark.parametrize(("fates", "landed"), [([DEAD, (6, None)], [2]), ([(30, None)], [0])])
+@in_virtual_time
+async def test_a_slow_list_lands_with_few_copies_even_if_its_connection_is_dead(fates, landed):
+    server = Server(*fates)
+    await send_until_answered(server.send, 4, server.check, backoff=2)
+    assert server.landed == landed
+    assert server.sent <= 4
+
+
 class PriorityLevel:
     TAKES = 0.012
 

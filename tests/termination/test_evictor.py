@@ -167,6 +167,20 @@ async def test_one_late_answer_of_a_busy_server_turns_no_evictions_into_deletes(
     await others
 
 
+@in_virtual_time
+async def test_a_last_try_after_a_slow_storm_leaves_time_for_the_delete():
+    bench, limits = Bench(96), []
+    for bench.takes in (0.5, 1.5, 4):
+        await asyncio.gather(*(bench.send(f"{n}") for n in range(200)))
+
+    async def request(*_, timeout, **__):
+        limits.append(timeout)
+
+    bench.request = request
+    await bench.send("last", Verb.LAST_TRY)
+    assert limits == [5]
+
+
 @pytest.mark.parametrize(("takes", "waits"), [(0.5, 75), (10, 30)])
 @in_virtual_time
 async def test_other_work_waits_for_evictions_that_flow_but_not_for_those_that_hang(takes, waits):
