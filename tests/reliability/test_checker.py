@@ -141,11 +141,12 @@ def test_only_a_webhooks_refusal_may_be_named_as_a_failed_eviction():
     assert list(disagreements(story)) == []
 
 
-@pytest.mark.parametrize(("kind", "excused"), [("kube: drop", True), ("cloud: drop", False)])
-def test_a_slow_delete_is_excused_only_if_the_faults_left_it_no_time(kind, excused):
+@pytest.mark.parametrize("excused", [True, False])
+def test_a_slow_delete_is_excused_only_if_faults_halted_the_leader_too_often(excused):
     story = Story("hung", "s", terminates=True, deadline=DEADLINE, outcome="pods_remaining")
     story.pods, story.protected_until, story.delete_takes = [life(None, None)], {"p": 70}, 10
-    blows = [Blow("pause", "", 75, 90), Blow(kind, "", 100, 105), Blow("kill -9", "", 120, 125)]
+    blows = [Blow("", "", 75, 90, halts=True), Blow("", "", 120, 125, halts=True)]
+    blows.append(Blow("", "", 100, 105, halts=excused))
     story.longest_calm = longest_calm(story, blows)
     assert story.longest_calm == (15 if excused else 30)
     assert [each.invariant for each in check([story])] == ["lost notice"] * (not excused)

@@ -15,7 +15,7 @@ import click
 
 from handler.core.history import Termination
 from handler.lab import chart
-from handler.lab.chaos.checker import INVARIANTS, check
+from handler.lab.chaos.checker import INVARIANTS, check, no_delete_could_land
 from handler.lab.chaos.failover import time_failovers
 from handler.lab.chaos.history import Story
 from handler.lab.chaos.run import AT_ONCE, Run, run_chaos, run_planted, uncaught
@@ -121,6 +121,9 @@ def _summarise(run: Run) -> None:
         click.echo(f"{title}: " + ", ".join(f"{n} {name}" for name, n in sorted(tally.items())))
     click.echo(f"Hooks: {sum(len(story.hooks) for story in run.stories)}")
     click.echo(f"Pods told to stop only after their deadline: {late} of {len(timed)}")
+    hung = [story for story in run.stories if story.delete_takes]
+    lost = sum(no_delete_could_land(s) and not pod.signalled for s in hung for pod in s.pods)
+    click.echo(f"Pods behind a hung webhook that faults left no time for: {lost} of {len(hung)}")
 
 
 async def _planted(seed: int, cluster: Cluster) -> list[str]:

@@ -27,22 +27,22 @@ def _lost_notice(story: Story) -> Iterator[str]:
     if story.terminates and story.node_deleted is None:
         for pod in story.pods:
             # The verdict must still name it.
-            if not (_by(pod.signalled, story.closed) or _no_delete_could_land(story)):
+            if not (_by(pod.signalled, story.closed) or no_delete_could_land(story)):
                 yield f"{pod.name} was never told to stop"
         if story.outcome in {None, "cancelled"}:
             yield f"its verdict is {story.outcome}"
 
 
-def _no_delete_could_land(story: Story) -> bool:
+def no_delete_could_land(story: Story) -> bool:
     return bool(story.delete_takes) and story.longest_calm < story.delete_takes + _TO_BEGIN
 
 
 def longest_calm(story: Story, blows: Iterable[Blow]) -> float:
-    """The longest time for a delete in which no fault struck a replica or its API server."""
+    """The longest time for a delete in which no fault halted the leader."""
     since, end = max(story.protected_until.values()), (story.deadline or 0) + LAST_EFFORT
     longest = 0.0
     for blow in sorted(blows, key=lambda each: each.began):
-        if not blow.kind.startswith(("cloud", "autoscaling")) and blow.began < end:
+        if blow.halts and blow.began < end:
             longest, since = max(longest, blow.began - since), max(since, blow.ended)
     return max(longest, end - since)
 

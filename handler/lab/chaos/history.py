@@ -63,3 +63,5 @@ class Blow:
     detail: str
     began: float
     ended: float
+    # It stopped the leader, or all of its requests to the API server.
+    halts: bool = False

@@ -79,7 +79,7 @@ class Nemesis:
                 elif status := await daemon.stop():
                     raise LabError(f"{daemon.name} stopped with {status}:\n{daemon.tail(60)}")
                 await self._start(slot)
-            self.blows.append(Blow(kind, daemon.name, began, time.time()))
+            self.blows.append(Blow(kind, daemon.name, began, time.time(), halts=leads))
 
     async def _harm_networks(self, draw: random.Random) -> None:
         while True:
@@ -88,12 +88,14 @@ class Nemesis:
             harm = draw.choice([*_HARMS, Harm.FORGET] if target == "kube" else _HARMS)
             struck = draw.choice([self._wires, self._wires, [draw.choice(self._wires)]])
             share, began = draw.choice([0.3, 1]), time.time()
+            total = target == "kube" and share == 1 and harm not in {Harm.SLOW, Harm.FORGET}
+            halts = total and self._wires[self._leader()] in struck
             with ExitStack() as faults:
                 for wires in struck:
                     faults.enter_context(getattr(wires, target).fault(harm, share=share))
                 await asyncio.sleep(draw.uniform(1, 9))
             detail = f"{share:.0%} of the requests of {len(struck)}"
-            self.blows.append(Blow(f"{target}: {harm}", detail, began, time.time()))
+            self.blows.append(Blow(f"{target}: {harm}", detail, began, time.time(), halts))
 
     async def _tighten(self, draw: random.Random) -> None:
         while True:
