@@ -588,8 +588,13 @@ class DrainState:
         return replace(record, findings=findings, marks=marks, notes=self._notes(final=False))
 
     def handed_over(self, record: Record) -> Record:
-        """The record with the deletes that have surely happened. It takes nothing away."""
-        findings = joined(record.findings, self._evidence.removals())
+        """The record with the deletes that have surely happened. It takes no pod's name away."""
+        removals, earlier = self._evidence.removals(), dict(record.findings)
+        # Such a delete was noted as an override until it could be judged.
+        judged = removals.get(Finding.EVICTION_FAILED, set())
+        if judged and (noted := earlier.get(Finding.OVERRIDDEN)):
+            earlier[Finding.OVERRIDDEN] = tuple(path for path in noted if path not in judged)
+        findings = joined(earlier, removals)
         if self._is_overtaken(record) or findings == record.findings:
             return record
         return replace(record, findings=findings)

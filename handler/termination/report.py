@@ -8,7 +8,7 @@ from prometheus_client import Gauge
 
 from handler.core.demand import Demand
 from handler.core.drain import Report
-from handler.core.eviction import Answer, Request
+from handler.core.eviction import Answer, Request, Verb
 from handler.core.history import Impact
 from handler.core.node import Node
 from handler.core.notice import BY_HAND
@@ -50,6 +50,8 @@ class Reporter(Observer):
         message = f"Node {node.name} is going: {because(demand)}"
         if answer.grace is not None:
             message += f"; grace period shortened from {entry.pod.grace} s to {answer.grace} s"
+        if request.verb is Verb.DELETE and not overridden:
+            message += "; deleted, since its eviction did not go through"
         if overridden:
             message += f"; deleted, since its eviction was not granted: {request.instead_of}"
             log.warning(

@@ -124,6 +124,14 @@ def test_a_failed_eviction_outlives_its_leader_under_a_key_that_older_releases_d
     assert successor.conclude(now).findings == {"eviction_failed": ("shop/web",)}
 
 
+def test_a_leader_that_hands_over_corrects_its_note_of_a_delete_that_it_has_since_judged():
+    state, ended, now = deleted_with_no_list_of_budgets()
+    noted = state.noted(state.node.record)
+    assert noted.findings == {"overridden": ("shop/web",)}
+    step(state, [ended], now)
+    assert state.handed_over(noted).findings == {"eviction_failed": ("shop/web",)}
+
+
 @pytest.mark.parametrize(("backlog", "cut"), [(3000, True), (7000, False)])
 def test_no_grace_period_is_cut_while_evictions_are_behind(backlog, cut):
     state = drain_state(demand(spot()))
