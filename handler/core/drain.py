@@ -97,6 +97,8 @@ class DrainState:
         self.plan = Plan((), (), now)
         self.ending: Ending | None = None
         self.impact = ""
+        # Whether this replica runs on the node, and so loses its power with it.
+        self.hosts_us = False
         # By uid. A pod that has ended stays.
         self.pods: dict[str, PodState] = {}
         self._record = node.record
@@ -370,9 +372,8 @@ class DrainState:
         # Only the pod itself shows whether our delete or an eviction reached it first.
         unseen = (s.told_at for s in live if s.deleted and s.entry.pod.killed_at is None)
         give_up = max([give_up, *(at + _WATCH_LAG for at in unseen if at is not None)])
-        unjudged = [
-            s.told_at + _BUDGETS_WAIT for s in self.pods.values() if s.unjudged and s.told_at
-        ]
+        told = (s.told_at for s in self.pods.values() if s.unjudged and s.told_at)
+        unjudged = [min(at + _BUDGETS_WAIT, out_of_time if self.hosts_us else NEVER) for at in told]
         watch, give_up = max([watch, *unjudged]), max([give_up, *unjudged])
         choose_at = self._choose_marks(now, delays, agents_due=step == "agents")
         times += [out_of_time, give_up, choose_at, watch]

@@ -59,7 +59,6 @@ class Drain:
         self._backlog: list[str] = []
         # The paths of the budgets of the pods whose eviction has failed.
         self._refused_by: set[str] = set()
-        self._hosts_us = False
 
     async def run(self) -> None:
         try:
@@ -100,7 +99,7 @@ class Drain:
         give_up = clock.now() + _WAIT_FOR_BUDGETS
         while not self._context.budgets.listed and clock.now() < give_up:
             await clock.wait(self._wake, give_up)
-        self._hosts_us = any(pod.path == self._context.own_pod for pod in pods.by_uid.values())
+        state.hosts_us = any(pod.path == self._context.own_pod for pod in pods.by_uid.values())
         return True
 
     async def _stop_pods(self, pods: NodePods) -> None:
@@ -133,7 +132,7 @@ class Drain:
             if decision.done:
                 if any(each.told_at is not None for each in state.remaining):
                     # A watch that has stalled would have us name pods that have ended.
-                    await pods.list_again(_LAST_LOOK if self._hosts_us else LAST_EFFORT)
+                    await pods.list_again(_LAST_LOOK if state.hosts_us else LAST_EFFORT)
                     self._observe(pods)
                 # The watch can tell of a pod's end before its eviction has been answered.
                 if unanswered := [task for uid, task in self._requests.items() if state.told(uid)]:
@@ -223,7 +222,7 @@ class Drain:
             tell(self._features, lambda observer: observer.concluded(report))
         if state.ending is not Ending.NODE_DELETED:
             # The sweep would stop us before we have completed the hook.
-            may_sweep = not (self._hosts_us or context.paused())
+            may_sweep = not (state.hosts_us or context.paused())
             change = partial(state.recorded, report=report, may_sweep=may_sweep)
             retry = Retry("cannot record the verdict", node=state.node.name)
             await retry.call(partial(self._write, change), KubeError)

@@ -115,6 +115,14 @@ def test_a_delete_that_can_never_be_judged_is_not_called_clean():
     assert state.conclude(now + 10).outcome is Outcome.BUDGET_OVERRIDDEN
 
 
+@pytest.mark.parametrize("hosts_us", [True, False])
+def test_a_replica_on_the_node_gives_its_verdict_before_the_power_goes_budgets_or_not(hosts_us):
+    state, ended, _ = deleted_with_no_list_of_budgets()
+    state.hosts_us = hosts_us
+    state.observe([ended], None, T0 + 119.5)
+    assert state.decide(T0 + 119.5).done == hosts_us
+
+
 def test_a_failed_eviction_outlives_its_leader_under_a_key_that_older_releases_drop():
     state, ended, now = deleted_with_no_list_of_budgets()
     step(state, [ended], now)
