@@ -49,9 +49,15 @@ class Readiness:
         # From when it wanted how many replicas.
         self.wanted: list[tuple[float, int]] = []
         self._counts: dict[bool, Counts] = {}
+        # By uid, the newest version seen.
+        self._versions: dict[str, int] = {}
 
     def see(self, pod: Pod, now: float) -> bool:
         """True if the pod has just been found to have stopped serving."""
+        # Lists and watches overtake each other, and times in whole seconds cannot order them.
+        if pod.version < self._versions.get(pod.uid, 0) and not pod.ended:
+            return False
+        self._versions[pod.uid] = pod.version
         deleted = NEVER if pod.killed_at is None else pod.killed_at - (pod.granted or 0)
         runs = not (pod.pending or pod.finished) if self.completes else pod.ready
         since = pod.created if self.completes else pod.ready_changed
@@ -62,6 +68,9 @@ class Readiness:
                 spans[-1].until = since
             spans = self.spans[pod.uid] = [*spans[-9:], ReadySpan(uid=pod.uid, since=since)]
             self._counts = {}
+        elif runs and pod.serves and (spans[-1].until, spans[-1].until_latest) == (since, None):
+            # It stopped being Ready, and became so again, in the second in which it first was.
+            spans[-1].until, self._counts = None, {}
         by_itself = pod.finished and pod.killed_at is None and not pod.disruption_target
         if self.completes and spans and by_itself:
             del self.spans[pod.uid]
@@ -106,6 +115,8 @@ class Readiness:
 
     def lose_sight(self, at: float) -> None:
         self.listed, self.seen_at = False, min(self.seen_at, at)
+        # A restore of etcd takes versions back.
+        self._versions.clear()
 
     def take_stored(self, stored: Iterable[ReadySpan], seen_at: float) -> None:
         for span in stored:

@@ -131,6 +131,23 @@ def test_a_pod_that_went_unseen_is_dated_by_its_replacement(kind, created, ready
     assert cost(after) == expected
 
 
+@pytest.mark.parametrize(
+    ("states", "expected"),
+    [
+        ([(True, 2), (False, 1)], ("none", 0, 0)),
+        ([(True, 1), (False, 2), (True, 3)], ("none", 0, 0)),
+        ([(False, 2), (True, 1)], ("outage", 88, 88)),
+        ([(True, 1), (False, 2)], ("outage", 88, 88)),
+    ],
+)
+def test_changes_within_one_second_count_in_the_order_of_their_versions(states, expected):
+    found = recovery(seen("old", deleted=12))
+    for ready, version in states:
+        found.readiness.see(replace(seen("new", 10), ready=ready, version=version), T0 + 11)
+    assert cost(found) == expected
+    assert found.is_over(T0 + 13, T0 + 100) == (expected[0] == "none")
+
+
 def test_a_pod_that_may_have_been_surged_is_not_dated_by_its_replacement():
     before, after = recovery(seen("old"), now=0), recovery()
     after.readiness.take_stored(before.progress(others=True).spans, T0)

@@ -1,9 +1,13 @@
+import pytest
+
 from handler.lab.chaos.checker import INVARIANTS
 from handler.lab.chaos.planted import BUGS
 from handler.lab.chaos.run import run_chaos, run_planted, scenarios_for, uncaught
 from handler.lab.chaos.soak import Sample, growth
 
 
+# A story that is stuck gives up after 300 s, and only then can the checker name it.
+@pytest.mark.timeout(480)
 async def test_a_short_chaos_run_breaks_no_invariant(cluster):
     run = await run_chaos(cluster, seed=1, terminations=30)
 
