@@ -2,12 +2,14 @@
 
 import json
 import pkgutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from handler.core.deployment import Release
 from handler.core.record_format import read_record, write_record
+from handler.core.verdict import Finding
 from tests.release import surface
 
 HERE = Path(__file__).parent
@@ -51,5 +53,10 @@ def test_a_released_pods_annotation_is_read_whole(stored):
 
 
 def test_a_rollback_can_read_every_value_that_we_may_write():
+    record = read_record(json.dumps(STORED["records"][0]))
+    text = write_record(replace(record, findings=dict.fromkeys(Finding, ("shop/web",))))
+    assert read_record(text).findings.keys() == set(Finding)
     for name, known in STORED["values"].items():
-        assert sorted(pkgutil.resolve_name(name)) == known
+        values = pkgutil.resolve_name(name)
+        # Later findings are under a key that a release drops.
+        assert sorted(json.loads(text)["findings"] if values is Finding else values) == known

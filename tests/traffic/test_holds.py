@@ -70,7 +70,7 @@ def new_context():
         nodes=Nodes(),
         storm=Storm(),
         budgets=SimpleNamespace(listed=True),
-        evictor=SimpleNamespace(deferral=0),
+        evictor=SimpleNamespace(busy=False, deferral=0),
         leading=lambda: True,
         paused=lambda: False,
     )
