@@ -101,6 +101,7 @@ class Daemon:
         else:
             installed += features.install(context)
             leader = [
+                Job("hand over unwritten records", context.nodes.hand_over_kept),
                 *(Job(each.name, each.leader_job) for each in installed if each.leader_job),
                 Job("delete rehearsals", context.evictor.slow.rehearse),
                 essential("drains", Controller(context, installed).lead),

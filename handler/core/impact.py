@@ -71,6 +71,14 @@ def reopening(node: Node) -> set[tuple[str, float]]:
     return {(notice.cause, notice.issued) for notice in notices if not record.covers(notice)}
 
 
+def _stopped_before_the_record(pod: Pod, demand: Demand, began: float) -> bool:
+    """As happens when a leader drains a Node that it cannot write, and then dies."""
+    if pod.killed_at is None or not (pod.evicted or pod.deleted_by_us):
+        return False
+    issued = min((n.issued for n in demand.notices if n.deadline), default=began)
+    return int(issued) <= pod.killed_at - (pod.granted or 0) < int(began)
+
+
 class TerminationImpact:
     def __init__(self, status: Termination, readiness_of: ReadinessOf) -> None:
         self.status, self._readiness_of = status, readiness_of
@@ -82,6 +90,8 @@ class TerminationImpact:
         # it wrote of.
         self.reopened_by: set[tuple[str, float]] = set()
         self._stored_notices: set[tuple[str, float]] = set()
+        # An earlier leader is known to have acted, and may have written nothing of it.
+        self.has_gap = False
         self._finished: list[WorkloadImpact] = []
         self._known: set[str] = set()
         self._waited: dict[str, str] = {}
@@ -107,6 +117,7 @@ class TerminationImpact:
                 self._waited[each.entry.pod.uid] = each.wait.reason
             if each.entry.pod.uid not in self._known:
                 self._meet(each.entry.pod, noticed, now)
+                self.has_gap |= _stopped_before_the_record(each.entry.pod, demand, began)
         for pod, _ in drain.plan.kept:
             if pod.uid not in self._known:
                 self._meet(pod, noticed, now)
@@ -258,6 +269,7 @@ class TerminationImpact:
         seen = (each.readiness.seen_at for each in self.recoveries.values() if each.is_serving)
         status.workloads, status.observed = found[:MOST_WORKLOADS], min([now, *seen])
         status.incomplete |= any(each.progress for each in found[MOST_WORKLOADS:])
+        status.incomplete |= self.has_gap
         status.incomplete |= bool(self.reopened_by) and not self.reopened_by & self._stored_notices
         status.down_seconds = max((w.down_seconds or 0 for w in found), default=0) or None
         status.impact = None

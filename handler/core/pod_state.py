@@ -48,7 +48,7 @@ class PodState:
     overridden: bool = False
     # The pod as it was at such a delete, until its budgets are known.
     unjudged: Pod | None = None
-    # Admission denied the last eviction that got an answer.
+    # The last eviction that got an answer was refused by admission, or by a budget not known to us.
     denied: bool = False
     # A delete was sent for it, override or not.
     delete_sent: bool = False
@@ -145,7 +145,7 @@ class PodState:
         """True if it now waits for another reason than before."""
         last, pod = self.failure, self.entry.pod
         if answer.status in _REFUSALS:
-            self.denied = answer.status is Status.DENIED
+            self.denied = answer.status is Status.DENIED or not answer.budgets
         attempts, overriding = last.attempts + 1 if last else 1, request.verb is not Verb.EVICT
         pause = min(0.25 * 2 ** min(attempts, 8), 1 if overriding else _RETRY_OTHERS)
         if request.verb is Verb.DELETE and answer.status is Status.UNANSWERED:

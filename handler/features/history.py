@@ -69,7 +69,7 @@ class History:
         if not self._settings.history:
             return None
         try:
-            retry = Retry("cannot read the history", 0.5, 10)
+            retry = Retry("cannot read the history", 0.25, 2)
             return await retry.call(self._store.followed, KubeError, unless=_is_refusal)
         except KubeError as error:
             self._refused(error)
@@ -100,19 +100,18 @@ class History:
             return None
 
     async def inherit(self, followed: Followed) -> None:
-        retry, name = Retry("cannot read the history", 0.5, 10), followed.impact.status.object_name
-        followed.take(await retry.call(lambda: self.read(name), KubeError))
+        followed.take(await self.read(followed.impact.status.object_name))
 
     async def has(self, name: str, verdict_at: float) -> bool:
         """Whether it is there with that verdict. A later notice may have reopened the drain."""
-        retry = Retry("cannot read the history", 0.5, 10)
+        retry = Retry("cannot read the history", 0.25, 2)
         stored = await retry.call(lambda: self.read(name), KubeError)
         return bool(
             stored and (not stored.status or (stored.status.verdict_at or 0) > verdict_at - 1)
         )
 
     async def write(self) -> None:
-        retry = Retry("cannot write the history", 0.5, 10)
+        retry = Retry("cannot write the history", 0.25, 2)
         try:
             while await self._wake.wait():
                 self._wake.clear()

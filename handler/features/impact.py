@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -43,6 +43,9 @@ _READ_EVERY, _DUTY = 2.0, 0.2
 _FEW = 10
 # A node that was marked this long before our term began may have lost pods to another leader.
 _INHERITED_AFTER = 2.0
+_READERS = 4
+
+_Read = Callable[[], Awaitable[None]]
 
 
 def install(context: DrainContext, announcer: Announcer | None) -> Iterator[Feature]:
@@ -209,8 +212,7 @@ class Follower(Observer):
                 continue
             if not await self._history.has(name, verdict.at):
                 followed = self.follow(node)
-                await self._history.inherit(followed)
-                followed.impact.status.incomplete = followed.news = True
+                followed.impact.has_gap = followed.news = True
         async for earlier in self._history.recent():
             self._reporter.recall(earlier)
 
@@ -262,46 +264,72 @@ class Follower(Observer):
                 self._reporter.termination(impact.report(now), followed.announced)
 
     async def _keep_reading(self) -> None:
-        context, retry = self._context, Retry("cannot follow a workload", 0.5, 10)
+        context, retry = self._context, Retry("cannot follow a workload", 0.25, 2)
         while True:
             await context.storm.passed(context.evictor)
-            began = self._clock.now()
-            try:
-                await self._read()
-                retry.succeeded()
-            except KubeError as error:
-                await retry.pause(error)
+            began, errors = self._clock.now(), []
+            for reads in (self._unread_history, self._unread_controllers, self._unlisted_pods):
+                errors += await self._read_all(iter(reads()), retry)
+                self._wake.set()
+            if errors:
+                await retry.pause(errors[0])
+                continue
             rest = max(_READ_EVERY / 2, (self._clock.now() - began) / _DUTY)
             await context.clock.wait(
                 self._unread, self._clock.now() + rest if self._followed else None
             )
 
-    async def _read(self) -> None:
-        context, unlisted = self._context, defaultdict(list)
-        for followed in [each for each in self._followed.values() if each.inherited]:
-            followed.take(await self._history.read(followed.impact.status.object_name))
+    async def _read_all(self, reads: Iterator[_Read], retry: Retry) -> list[KubeError]:
+        """A read that fails or hangs holds up no other, and an outage gets few requests."""
+
+        async def read_on() -> KubeError | None:
+            for read in reads:
+                await self._context.storm.passed(self._context.evictor)
+                try:
+                    await read()
+                except KubeError as error:
+                    return error
+                retry.succeeded()
+            return None
+
+        async with asyncio.TaskGroup() as tasks:
+            readers = [tasks.create_task(read_on(), name="read") for _ in range(_READERS)]
+        return [error for reader in readers if (error := reader.result())]
+
+    def _unread_history(self) -> list[_Read]:
+        inherited = (each for each in self._followed.values() if each.inherited)
+        return [partial(self._history.inherit, each) for each in inherited]
+
+    def _unread_controllers(self) -> list[_Read]:
         hurt = {
             recovery.readiness
             for followed in self._followed.values()
             for recovery in followed.impact.recoveries.values()
             if recovery.needs_reads
         }
-        for each in list(self._readiness.values()):
-            stale = each in hurt and self._clock.now() > each.read_at + _READ_EVERY
-            if stale or each.read_at == -math.inf:
-                await context.storm.passed(context.evictor)
-                asked = self._clock.now()
-                each.take_controller(
-                    await read_controller(context.kube, each.workload, each.controller), asked
-                )
-            if not each.listed:
+        stale = self._clock.now() - _READ_EVERY
+        return [
+            partial(self._read_controller, each)
+            for each in self._readiness.values()
+            if each.read_at == -math.inf or (each in hurt and each.read_at < stale)
+        ]
+
+    async def _read_controller(self, readiness: Readiness) -> None:
+        kube, asked = self._context.kube, self._clock.now()
+        found = await read_controller(kube, readiness.workload, readiness.controller)
+        readiness.take_controller(found, asked)
+
+    def _unlisted_pods(self) -> list[_Read]:
+        unlisted, reads = defaultdict(list), list[_Read]()
+        for each in self._readiness.values() if self._context.pods.watch.synced.is_set() else ():
+            if not each.listed and each.read_at > -math.inf:
                 unlisted[each.workload.namespace].append(each)
-        for namespace, all_of in unlisted.items() if context.pods.watch.synced.is_set() else ():
+        for namespace, all_of in unlisted.items():
             apart = len(all_of) <= _FEW and all(each.controller.selector for each in all_of)
             for group in [[each] for each in all_of] if apart else [all_of]:
-                await context.storm.passed(context.evictor)
-                await self._list(namespace, group[0].controller.selector if apart else "", group)
-        self._wake.set()
+                selector = group[0].controller.selector if apart else ""
+                reads.append(partial(self._list, namespace, selector, group))
+        return reads
 
     async def _list(self, namespace: str, selector: str, group: list[Readiness]) -> None:
         known = {each.workload: list(each.spans) for each in group}

@@ -36,6 +36,7 @@ _ATTEMPTS = 12
 _PATIENCE, _LONGEST_PATIENCE = 0.05, 30.0
 # For one write that is still out. Of a spot warning, it is more than a webhook's default 10 s.
 _PATIENCE_FOR_AN_ANSWER = 0.125
+_HAND_OVER = 0.5
 
 # Gets the Node before and after a change; None where it did not or does not exist.
 Listener = Callable[[Node | None, Node | None], None]
@@ -217,6 +218,16 @@ class Nodes:
                 await retry.pause(problem)
             else:
                 retry.succeeded()
+
+    async def hand_over_kept(self) -> None:
+        """Runs for a term, and at its end tries once more: the next leader has only the Nodes."""
+        try:
+            await asyncio.Future()
+        finally:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_HAND_OVER), asyncio.TaskGroup() as tasks:
+                    for node in filter(self.unwritten, self.watch) if self.records else ():
+                        tasks.create_task(self._write_kept(node))
 
     async def _write_kept(self, node: Node) -> KubeError | None:
         def kept(record: Record) -> Record:

@@ -89,6 +89,18 @@ def test_a_delete_that_no_budget_granted_is_an_override(status, guarded):
     assert report.findings == {"overridden" if overrides else "eviction_failed": ("shop/web",)}
 
 
+def test_a_budget_that_refused_counts_although_our_watch_missed_it_and_later_evictions_fail():
+    state, web, now = drain_state(demand(spot())), pod("web"), T0
+    statuses = iter([Status.REFUSED])
+    while not state.told(web.uid):
+        decision = step(state, [web], now)
+        for request in decision.requests:
+            status = Status.ACCEPTED if request.verb is Verb.DELETE else Status.FAILED
+            state.answered(request, Answer(next(statuses, status)), now)
+        now = now if decision.requests else decision.wake_at
+    assert state.conclude(now).findings["overridden"] == ("shop/web",)
+
+
 def deleted_with_no_list_of_budgets():
     state, web, now = drain_state(demand(spot()), now=T0 + 113), pod("web"), T0 + 113
     for status in (Status.UNANSWERED, Status.ACCEPTED):

@@ -71,6 +71,15 @@ class Leader:
         return report.impact, [(w.name, w.impact, w.down_seconds) for w in report.workloads]
 
 
+@pytest.mark.parametrize(("evicted_at", "impact"), [(-10, "unknown"), (-40, "none")])
+def test_an_eviction_between_the_notice_and_the_record_shows_an_earlier_leader(evicted_at, impact):
+    leader, notice = Leader(DRAINS), replace(spot(), issued=T0 - 30)
+    db = replace(replica("db-0", deleted=evicted_at), evicted=True)
+    leader.drain(notice, [db])
+    leader.verdict(1)
+    assert leader.sees(db, at=2) == (impact, [])
+
+
 def test_a_pod_that_a_recommendation_left_is_followed_when_the_warning_comes():
     leader = Leader(DRAINS)
     leader.drain(rebalance(), [replica("web-0"), replica("db-0")])

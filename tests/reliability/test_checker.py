@@ -141,6 +141,15 @@ def test_only_a_webhooks_refusal_may_be_named_as_a_failed_eviction():
     assert list(disagreements(story)) == []
 
 
+def test_notes_that_were_lost_excuse_a_missing_override_but_no_false_finding():
+    story = Story("spot", "s", deadline=DEADLINE, outcome="clean", verdict_at=82, closed=200)
+    story.bound, story.refused_until = [life(80, 81, evicted=False)], {"p": math.inf}
+    story.notes_lost = True
+    assert list(disagreements(story)) == []
+    story.findings = {"grace_cut": ["ns/p"]}
+    assert "not true" in next(disagreements(story))
+
+
 @pytest.mark.parametrize("excused", [True, False])
 def test_a_slow_delete_is_excused_only_if_faults_halted_the_leader_too_often(excused):
     story = Story("hung", "s", terminates=True, deadline=DEADLINE, outcome="pods_remaining")

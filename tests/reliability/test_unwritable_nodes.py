@@ -75,6 +75,25 @@ async def a_replacement_that_lands_there_again_is_not_called_clean(cluster):
     assert len(cluster.pods(web.workload)) <= 3
 
 
+async def test_a_leader_that_stops_writes_what_it_kept_in_memory(cluster):
+    node, _ = await busy_node(cluster)
+    daemon = await cluster.start_daemon(pod_name="leader")
+    async with unwritable(cluster, node):
+        await cluster.send(messages.spot_warning(node.instance_id))
+        await cluster.verdict(node)
+        # By then its retries are seconds apart.
+        await eventually(lambda: len(daemon.logged("cannot write a Node")) >= 3, "four failures")
+    change = {"metadata": {"labels": {"try": "2"}}}
+
+    async def writable():
+        with contextlib.suppress(KubeError):
+            return await cluster.api.patch("Node", node.name, change)
+
+    await eventually(writable, "the webhook to go")
+    await daemon.stop()
+    assert '"verdict"' in await record_text(cluster, node)
+
+
 @pytest.mark.cases(
     pods_are_told_and_the_record_follows,
     a_hook_is_completed_after_the_verdict,

@@ -81,7 +81,9 @@ def agents_stop_last_and_stay_stopped(world, report):
                 yield f"{agent.pod.name} was stopped while {life.pod.name} ran"
     for life in lives:
         back = life.agent and life.returned and life.ended == NEVER and not life.unnoted
-        if back and report.outcome is Outcome.CLEAN:
+        # At a deadline, the verdict cannot wait for the watch to show it.
+        seen = life.born < world.power_cut - ROUNDING
+        if back and seen and report.outcome is Outcome.CLEAN:
             yield f"{life.pod.name} came back, and the verdict is clean"
 
 

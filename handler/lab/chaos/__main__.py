@@ -94,16 +94,22 @@ async def _chaos(
         nonlocal done
         for violation in check([story]):
             click.echo(f"{story.name} ({story.scenario}): {violation.evidence}")
+            if keep:
+                (keep / f"{story.name}.json").write_text(_as_json(story))
         done += story.terminates
         if story.terminates and done % 100 == 0:
             click.echo(f"{done} terminations after {time.monotonic() - began:.0f} s")
 
     run = await run_chaos(cluster, seed, terminations, told, at_once)
     if keep:
-        (keep / "history.json").write_text(json.dumps(asdict(run), default=Termination.write))
+        (keep / "history.json").write_text(_as_json(run))
     click.echo(f"Seed {seed}: {run.terminations} terminations in {time.monotonic() - began:.0f} s")
     _summarise(run)
     return [f"{v.invariant} in {v.story}: {v.evidence}" for v in run.violations] + run.errors
+
+
+def _as_json(history: Run | Story) -> str:
+    return json.dumps(asdict(history), default=Termination.write)
 
 
 def _summarise(run: Run) -> None:
@@ -121,6 +127,8 @@ def _summarise(run: Run) -> None:
         click.echo(f"{title}: " + ", ".join(f"{n} {name}" for name, n in sorted(tally.items())))
     click.echo(f"Hooks: {sum(len(story.hooks) for story in run.stories)}")
     click.echo(f"Pods told to stop only after their deadline: {late} of {len(timed)}")
+    short = sum(story.notes_lost for story in run.stories)
+    click.echo(f"Reports that fell short after an unwritable Node and a change of leader: {short}")
     hung = [story for story in run.stories if story.delete_takes]
     lost = sum(no_delete_could_land(s) and not pod.signalled for s in hung for pod in s.pods)
     click.echo(f"Pods behind a hung webhook that faults left no time for: {lost} of {len(hung)}")

@@ -53,6 +53,8 @@ class Story:
     # How long a delete of its pods takes, and the longest that the faults then left for one.
     delete_takes: float = 0
     longest_calm: float = float("inf")
+    # A leader could not write its Node, and another went on. Set only if a report then falls short.
+    notes_lost: bool = False
 
 
 @dataclass(frozen=True)

@@ -33,10 +33,11 @@ def wrong_impacts(story: Story) -> Iterator[str]:
         yield "no impact was reported"
         return
     reported = {each.name: each for each in status.workloads}
+    may_lack = status.incomplete or story.notes_lost
     for name, seconds in story.seconds_down.items():
         each = reported.pop(name, None)
         said = each.down_seconds if each else 0
-        if each is None and status.incomplete:
+        if each is None and may_lack:
             continue
         if said is not None and abs(said - seconds) > PRECISION:
             yield f"{name} was down for {seconds:.1f} s, not {said}"
@@ -47,6 +48,6 @@ def wrong_impacts(story: Story) -> Iterator[str]:
     bare = {life.name for life in story.bound if "ownerReferences" not in life.pod["metadata"]}
     bare -= {life.name for life in story.bound if life.workload in story.seconds_down}
     for name in bare:
-        if not (reported.pop(name).lost if name in reported else status.incomplete):
+        if not (reported.pop(name).lost if name in reported else may_lack):
             yield f"{name} was lost, and is not named"
     yield from (f"{name} is named, and was not there" for name in reported)

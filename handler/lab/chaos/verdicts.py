@@ -24,6 +24,8 @@ def disagreements(story: Story) -> Iterator[str]:
         for words, kinds in pod.harms():
             if "eviction_failed" in kinds and name in story.findings.get("eviction_failed", ()):
                 continue
+            if story.notes_lost and kinds[0] in {"overridden", "agents_returned"}:
+                continue
             if story.outcome == "clean":
                 yield f"the verdict is clean, but {name} {words}"
             elif "unwarned" in kinds and _gave_up_listing(story):
