@@ -199,6 +199,7 @@ class DrainState:
         if pod.deleted_by_us and not state.deleted:
             # The record did not take the note in time. The pod may have been Ready until then.
             state.judge(replace(pod, ready=True), None)
+        self._evidence.inherit(state, self.demand.deadline)
         state.cut = pod.ended and self._evidence.may_have_been_killed(state.cut_at or NEVER)
         owner = pod.owner.uid if pod.owner else ""
         if pod.ended or owner not in self._owners or not self._may_have_stopped_one_of(pod):
@@ -625,7 +626,11 @@ class DrainState:
         if ending is not Ending.CANCELLED:
             answers = node.ready and ending is not Ending.NODE_DELETED
             self._evidence.name_what_runs(fresh, self.plan, self.demand, answers=answers)
-        findings = self._evidence.with_earlier(node.record, fresh, ready=node.ready)
+        # After a recommendation's verdict, another leader may have stopped what that left running.
+        first = not any(n.deadline for n in self.demand.notices if node.record.covers(n))
+        reopened = earlier and first and self.demand.deadline and ending is Ending.DONE
+        gone = self._evidence.gone_since(node.record, fresh) if reopened else set()
+        findings = self._evidence.with_earlier(node.record, fresh, ready=node.ready, gone=gone)
         outcome = Outcome.CANCELLED if ending is Ending.CANCELLED else outcome_of(findings)
         told = [state for state in self.pods.values() if state.told_at is not None]
         acted = any(state.asked for state in told)
@@ -634,7 +639,7 @@ class DrainState:
             news = acted
         else:
             changed = earlier is None or (ending is Ending.DONE and outcome is not earlier.outcome)
-            news = acted or changed
+            news = acted or changed or bool(gone)
         stopped = sorted((s.ended_at, s.entry.pod.path, s.agent) for s in told if s.ended_at)
         return Report(
             node,

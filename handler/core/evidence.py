@@ -22,6 +22,8 @@ EVIDENT = {
     *(Reason.EVICTING, Reason.TERMINATING),
 }
 REMOVALS = Finding.OVERRIDDEN, Finding.EVICTION_FAILED
+_UNTOLD = Finding.UNWARNED, Finding.AGENTS_NOT_STOPPED
+_LEFT = Finding.AGENTS_KEPT, Finding.NOT_EVICTED
 # A replica that has just started knows the time only from Date headers, which are this coarse.
 _CLOCK_ERROR = 2.0
 
@@ -66,6 +68,18 @@ class Evidence:
                 found[removal].add(state.entry.pod.path)
         return found
 
+    def inherit(self, state: PodState, deadline: float | None) -> None:
+        """Holds a pod that is first seen against an earlier leader's notes of it."""
+        pod, noted = state.entry.pod, self._inherited.findings
+        if pod.killed_at is None and not pod.ended and (state.cut_at or NEVER) < self.listed_at:
+            # The request with that grace period never landed.
+            state.cut_at = None
+        late = any(pod.path in noted.get(kind, ()) for kind in _UNTOLD)
+        # A later delete can move the time of the first forward, but never back.
+        deleted = NEVER if pod.killed_at is None else pod.killed_at - (pod.granted or 0)
+        if late and pod.ended and not self._inherited.verdict and deleted > (deadline or NEVER):
+            state.outlived = deadline
+
     def may_have_been_killed(self, cut_at: float) -> bool:
         """Of a pod that went while no leader looked. If so, we cannot call its end clean."""
         return cut_at - _CLOCK_ERROR <= self.listed_at < NEVER
@@ -92,19 +106,31 @@ class Evidence:
         for pod in (pod for pod, _ in plan.kept if not pod.ended):
             found[Finding.AGENTS_KEPT if is_agent(pod) else Finding.NOT_EVICTED].add(pod.path)
 
-    def with_earlier(self, record: Record, found: Found, *, ready: bool) -> Findings:
-        """Adds the record's findings, but for those that this leader can judge for itself."""
+    def gone_since(self, record: Record, found: Found) -> set[str]:
+        """The pods that the record's verdict left running, and that are now not."""
+        left = {path for kind in _LEFT for path in record.findings.get(kind, ())}
+        return left.difference(*(found.get(kind, ()) for kind in _LEFT))
+
+    def with_earlier(
+        self, record: Record, found: Found, *, ready: bool, gone: Iterable[str] | None = None
+    ) -> Findings:
+        """Adds the record's findings, but for those that this leader can judge for itself.
+
+        `gone` is for a verdict. Until then, what was left running stays named for the next leader.
+        """
         if not record.findings:
             return joined(found) if found else {}
         earlier, paths = _copied(record.findings), self._paths()
-        for kind in (*REMOVALS, Finding.AGENTS_KEPT, Finding.NOT_EVICTED):
+        for kind in REMOVALS:
             earlier[kind] -= paths
+        for kind in _LEFT if gone is not None else ():
+            earlier[kind] -= paths.union(gone or ())
         if ready and (unconfirmed := earlier.pop(Finding.UNCONFIRMED, None)):
             earlier[Finding.UNWARNED] -= unconfirmed
             earlier[Finding.AGENTS_NOT_STOPPED] -= unconfirmed
         if self._inherited.verdict is None:
-            earlier[Finding.UNWARNED] -= paths
-            earlier[Finding.AGENTS_NOT_STOPPED] -= paths
+            for kind in _UNTOLD:
+                earlier[kind] -= paths
         return joined(earlier, found)
 
     def cuts(self) -> dict[str, float]:

@@ -10,7 +10,7 @@ from handler.core.notice import Cause, Notice
 from handler.core.plan import NEVER, Latency, make_plan
 from handler.core.pod import SYSTEM_CRITICAL, Budget, Owner
 from handler.core.pod_state import AGENT_BUDGET_WAIT
-from handler.core.policy import Policy
+from handler.core.policy import Policy, RebalanceAction
 from handler.core.record_format import read_record, write_record
 from handler.core.simulate import Simulation, current_waits
 from handler.core.verdict import Finding, Outcome, Reason
@@ -183,6 +183,39 @@ def test_a_pod_that_ends_while_no_leader_looks_is_judged_by_its_time(back_at, ou
     second = next_leader(first, T0 + back_at)
     assert step(second, left, T0 + back_at).done
     assert second.conclude(T0 + back_at).outcome == outcome
+
+
+def test_a_cut_that_never_landed_is_forgotten_once_its_time_has_passed():
+    first, slow = drain_state(demand(spot())), pod("slow", grace=600)
+    step(first, [slow], T0)
+    second = next_leader(first, T0 + 121)
+    step(second, [slow], T0 + 121)
+    third = next_leader(second, T0 + 130)
+    step(third, [], T0 + 130)
+    assert third.conclude(T0 + 130).findings == {"unwarned": ("shop/slow",)}
+
+
+@pytest.mark.parametrize(("deleted_at", "outcome"), [(126, "pods_remaining"), (100, "clean")])
+def test_a_pod_noted_as_unwarned_stays_so_unless_its_deletion_came_in_time(deleted_at, outcome):
+    first, web = drain_state(demand(spot())), pod("web")
+    first.observe([web], lambda _: (), T0 + 121)
+    second = next_leader(first, T0 + 127)
+    step(second, [replace(web, ended=True, killed_at=T0 + deleted_at, granted=0)], T0 + 127)
+    assert second.conclude(T0 + 127).outcome == outcome
+
+
+@pytest.mark.parametrize("pods", [[], [pod("bare")]])
+def test_a_warning_gets_a_verdict_if_an_earlier_leader_stopped_what_a_recommendation_left(pods):
+    policy = Policy(rebalance=RebalanceAction.DRAIN)
+    first = drain_state(demand(rebalance(), policy=policy), policy=policy)
+    assert step(first, pods, T0).done
+    record = first.recorded(first.node.record, first.conclude(T0)).add(spot())
+    second = drain_state(demand(rebalance(), spot()), now=T0 + 5, record=record)
+    step(second, pods, T0 + 5)
+    third = next_leader(second, T0 + 20)
+    assert step(third, [], T0 + 20).done
+    report = third.conclude(T0 + 20)
+    assert (report.news, report.at, report.findings) == (bool(pods), T0 + 20 * len(pods), {})
 
 
 def test_a_leader_that_was_frozen_changes_nothing_of_its_successors_verdict():
