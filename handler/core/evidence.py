@@ -108,6 +108,8 @@ class Evidence:
 
     def gone_since(self, record: Record, found: Found) -> set[str]:
         """The pods that the record's verdict left running, and that are now not."""
+        if self.listed_at == NEVER:
+            return set()
         left = {path for kind in _LEFT for path in record.findings.get(kind, ())}
         return left.difference(*(found.get(kind, ()) for kind in _LEFT))
 

@@ -71,12 +71,12 @@ def reopening(node: Node) -> set[tuple[str, float]]:
     return {(notice.cause, notice.issued) for notice in notices if not record.covers(notice)}
 
 
-def _stopped_before_the_record(pod: Pod, demand: Demand, began: float) -> bool:
+def _stopped_before_the_record(pod: Pod, demand: Demand, until: float) -> bool:
     """As happens when a leader drains a Node that it cannot write, and then dies."""
     if pod.killed_at is None or not (pod.evicted or pod.deleted_by_us):
         return False
-    issued = min((n.issued for n in demand.notices if n.deadline), default=began)
-    return int(issued) <= pod.killed_at - (pod.granted or 0) < int(began)
+    issued = min((n.issued for n in demand.notices if n.deadline), default=until)
+    return int(issued) <= pod.killed_at - (pod.granted or 0) < int(until)
 
 
 class TerminationImpact:
@@ -92,6 +92,8 @@ class TerminationImpact:
         self._stored_notices: set[tuple[str, float]] = set()
         # An earlier leader is known to have acted, and may have written nothing of it.
         self.has_gap = False
+        # When this leader's term began.
+        self.term = status.started
         self._finished: list[WorkloadImpact] = []
         self._known: set[str] = set()
         self._waited: dict[str, str] = {}
@@ -112,12 +114,13 @@ class TerminationImpact:
         began = first_drain_at(node, demand, drain.policy, self.status.started)
         # A later notice has reopened a drain that has a verdict.
         noticed = now if node.record.verdict else min(began, now)
+        unseen_until = min(began, self.term)
         for each in drain.pods.values():
             if each.wait and each.wait.reason not in {Reason.EVICTING, Reason.TERMINATING}:
                 self._waited[each.entry.pod.uid] = each.wait.reason
             if each.entry.pod.uid not in self._known:
                 self._meet(each.entry.pod, noticed, now)
-                self.has_gap |= _stopped_before_the_record(each.entry.pod, demand, began)
+                self.has_gap |= _stopped_before_the_record(each.entry.pod, demand, unseen_until)
         for pod, _ in drain.plan.kept:
             if pod.uid not in self._known:
                 self._meet(pod, noticed, now)

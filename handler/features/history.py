@@ -56,6 +56,7 @@ class History:
         self._context, self._settings = context, context.settings
         self._store = NodeTerminations(context.kube, context.settings.namespace)
         self._waiting: dict[Followed, None] = {}
+        self._in_flight: set[Followed] = set()
         self._wake, self._too_many = asyncio.Event(), asyncio.Event()
         self._count, self._refusal = 0, 0
 
@@ -88,7 +89,7 @@ class History:
                     yield stored.status
 
     async def read(self, name: str) -> Stored | None:
-        for each in self._waiting:
+        for each in (*self._waiting, *self._in_flight):
             # In a storm, a later notice can come before the first drain's report is written.
             if not each.inherited and each.impact.status.object_name == name:
                 return Stored(each.version, each.impact.report(self._context.clock.now()))
@@ -137,22 +138,29 @@ class History:
     async def _write_each(self, due: Iterator[Followed], retry: Retry) -> None:
         for followed in due:
             await self._context.storm.passed(self._context.evictor)
+            self._in_flight.add(followed)
             try:
                 await self._write(followed)
                 retry.succeeded()
             except KubeError as error:
                 self.save(followed)
                 await retry.pause(error, quiet=error.status == 409)
+            finally:
+                self._in_flight.discard(followed)
 
     async def _flush(self) -> None:
         """What a leader that hands over has not written, the next may never learn."""
+        due = self._due()
         try:
-            async with asyncio.timeout(0.5):
-                for followed in self._due():
-                    await self._write(followed)
-        except (KubeError, TimeoutError):
-            metrics.HISTORY_FAILURES.inc()
-        self._waiting.clear()
+            with suppress(KubeError, TimeoutError):
+                async with asyncio.timeout(0.5):
+                    while due:
+                        await self._write(due[0])
+                        del due[0]
+        finally:
+            # Before Python 3.11.3, a timeout in a cancelled task raises CancelledError.
+            metrics.HISTORY_FAILURES.inc(bool(due))
+            self._waiting.clear()
 
     async def _write(self, followed: Followed) -> None:
         status = followed.impact.report(self._context.clock.now())

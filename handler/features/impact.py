@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import random
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
@@ -116,6 +117,7 @@ class Follower(Observer):
 
     def _add(self, status: Termination, *, inherited: bool) -> Followed:
         followed = Followed(TerminationImpact(status, self._readiness_of), inherited)
+        followed.impact.term = min(self._term, self._clock.now())
         self._followed[status.object_name] = followed
         self._of_node[status.node].add(followed)
         self._wake.set()
@@ -269,27 +271,30 @@ class Follower(Observer):
             await context.storm.passed(context.evictor)
             began, errors = self._clock.now(), []
             for reads in (self._unread_history, self._unread_controllers, self._unlisted_pods):
-                errors += await self._read_all(iter(reads()), retry)
+                errors += await self._read_all(reads())
                 self._wake.set()
             if errors:
-                await retry.pause(errors[0])
+                took = min(self._clock.now() - began, _READ_EVERY)
+                await asyncio.sleep(max(retry.delay(errors[0]), took))
                 continue
+            retry.succeeded()
             rest = max(_READ_EVERY / 2, (self._clock.now() - began) / _DUTY)
             await context.clock.wait(
                 self._unread, self._clock.now() + rest if self._followed else None
             )
 
-    async def _read_all(self, reads: Iterator[_Read], retry: Retry) -> list[KubeError]:
-        """A read that fails or hangs holds up no other, and an outage gets few requests."""
+    async def _read_all(self, reads: list[_Read]) -> list[KubeError]:
+        """Each reader stops at its first error, so that an outage gets few requests."""
+        # In a fixed order, a few that always fail would keep the rest from being made.
+        turns = iter(random.sample(reads, len(reads)))
 
         async def read_on() -> KubeError | None:
-            for read in reads:
+            for read in turns:
                 await self._context.storm.passed(self._context.evictor)
                 try:
                     await read()
                 except KubeError as error:
                     return error
-                retry.succeeded()
             return None
 
         async with asyncio.TaskGroup() as tasks:

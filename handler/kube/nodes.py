@@ -221,13 +221,18 @@ class Nodes:
 
     async def hand_over_kept(self) -> None:
         """Runs for a term, and at its end tries once more: the next leader has only the Nodes."""
+
+        async def write(node: Node) -> None:
+            with suppress(KubeError, NodeGoneError, NewerRecordError):
+                await self._patch(node, lambda record: self.records.get(node.uid, record))
+
         try:
             await asyncio.Future()
         finally:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_HAND_OVER), asyncio.TaskGroup() as tasks:
                     for node in filter(self.unwritten, self.watch) if self.records else ():
-                        tasks.create_task(self._write_kept(node))
+                        tasks.create_task(write(node))
 
     async def _write_kept(self, node: Node) -> KubeError | None:
         def kept(record: Record) -> Record:

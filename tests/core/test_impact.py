@@ -71,10 +71,14 @@ class Leader:
         return report.impact, [(w.name, w.impact, w.down_seconds) for w in report.workloads]
 
 
-@pytest.mark.parametrize(("evicted_at", "impact"), [(-10, "unknown"), (-40, "none")])
-def test_an_eviction_between_the_notice_and_the_record_shows_an_earlier_leader(evicted_at, impact):
+@pytest.mark.parametrize(
+    ("evicted_at", "term", "impact"), [(-10, 0, "unknown"), (-40, 0, "none"), (-10, -20, "none")]
+)
+def test_an_eviction_before_our_term_and_the_record_shows_a_gap(evicted_at, term, impact):
     leader, notice = Leader(DRAINS), replace(spot(), issued=T0 - 30)
     db = replace(replica("db-0", deleted=evicted_at), evicted=True)
+    leader.drain(notice, None)
+    leader.impact.term = T0 + term
     leader.drain(notice, [db])
     leader.verdict(1)
     assert leader.sees(db, at=2) == (impact, [])

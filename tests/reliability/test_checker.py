@@ -5,7 +5,7 @@ import math
 import pytest
 
 from handler.core.verdict import UNLISTED
-from handler.lab.chaos.checker import check, longest_calm
+from handler.lab.chaos.checker import check, longest_calm, notes_were_lost
 from handler.lab.chaos.history import Blow, Story
 from handler.lab.chaos.verdicts import disagreements
 from handler.lab.kubelets import PodLife
@@ -139,6 +139,21 @@ def test_only_a_webhooks_refusal_may_be_named_as_a_failed_eviction():
     assert "past its budget" in next(disagreements(story))
     story.refused_by_webhook = ["p"]
     assert list(disagreements(story)) == []
+
+
+@pytest.mark.parametrize(
+    ("log", "lost"),
+    [
+        ({0: "draining", 5: "cannot update the Node", 15: "draining"}, True),
+        ({0: "going on without writing the Node", 1: "draining", 9: "draining"}, True),
+        ({0: "cannot update the Node", 1: "draining"}, False),
+        ({0: "draining", 5: "cannot update the Node", 55: "draining"}, False),
+        ({0: "draining", 9: "draining"}, False),
+    ],
+)
+def test_notes_count_as_lost_only_if_a_second_term_soon_follows_a_failed_write(log, lost):
+    lines = [{"event": log[at], "timestamp": f"2026-01-01T00:00:{at:02}Z"} for at in log]
+    assert notes_were_lost(lines) == lost
 
 
 def test_notes_that_were_lost_excuse_a_missing_override_but_no_false_finding():

@@ -1,15 +1,20 @@
 """The invariants. Each is a pure function of one story."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from handler.core.drain import LAST_EFFORT
+from handler.core.times import read_time
 from handler.lab.chaos.history import Blow, Story
 from handler.lab.chaos.impacts import wrong_impacts
 from handler.lab.chaos.verdicts import disagreements
+from handler.lab.daemon import Line
 
 # For a replica to take the Lease, list the pods and make its last try.
 _TO_BEGIN = 8.0
+# The longest fault, and a failover.
+_STILL_UNWRITTEN = 25.0
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,21 @@ def longest_calm(story: Story, blows: Iterable[Blow]) -> float:
         if blow.halts and blow.began < end:
             longest, since = max(longest, blow.began - since), max(since, blow.ended)
     return max(longest, end - since)
+
+
+def notes_were_lost(lines: Iterable[Line]) -> bool:
+    """Whether, by the log of one node, a term took its drain over just after a write had failed."""
+    failed_at, drained = -math.inf, False
+    for line in sorted(lines, key=lambda each: str(each["timestamp"])):
+        event, at = line["event"], read_time(line["timestamp"])
+        if event in {"cannot update the Node", "going on without writing the Node"}:
+            failed_at = at
+        elif event == "the Node is written after all":
+            failed_at = -math.inf
+        elif event == "draining" and drained and at < failed_at + _STILL_UNWRITTEN:
+            return True
+        drained = drained or event == "draining"
+    return False
 
 
 def _early_hook(story: Story) -> Iterator[str]:

@@ -5,10 +5,9 @@ import random
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from itertools import dropwhile
 
 from handler.lab import objects
-from handler.lab.chaos.checker import Violation, check, longest_calm
+from handler.lab.chaos.checker import Violation, check, longest_calm, notes_were_lost
 from handler.lab.chaos.history import Blow, Story
 from handler.lab.chaos.nemesis import Nemesis
 from handler.lab.chaos.planted import BUGS
@@ -22,7 +21,6 @@ AT_ONCE = 40
 # An eviction that is cut off half-way can use up its budget's room for two minutes.
 _PATIENCE = 300.0
 _PATIENCE_WITH_BUGS = 30.0
-_UNWRITTEN = frozenset({"cannot update the Node", "going on without writing the Node"})
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,8 @@ async def run_chaos(
             await _play(play, Stage(cluster, story, f"{seed}/{number}", _PATIENCE))
             if story.delete_takes:
                 story.longest_calm = longest_calm(story, nemesis.blows)
-            story.notes_lost = bool(check([story])) and _notes_lost(cluster, story)
+            if check([story]):
+                story.notes_lost = notes_were_lost(cluster.logged(node=story.name))
             drawn -= not story.terminates
             told(story)
 
@@ -71,14 +70,6 @@ async def run_chaos(
         await together(*(play_on() for _ in range(at_once)))
         harm.cancel()
     return _run(cluster, stories, nemesis)
-
-
-def _notes_lost(cluster: Cluster, story: Story) -> bool:
-    lines = sorted(cluster.logged(node=story.name), key=lambda line: str(line["timestamp"]))
-    events = dropwhile(lambda event: event not in _UNWRITTEN, (line["event"] for line in lines))
-    # A drain from memory logs its own start after the failed write.
-    later = list(events)
-    return later.count("draining") > (later[1:3] == ["notice", "draining"])
 
 
 async def run_planted(cluster: Cluster, seed: int) -> Run:
