@@ -156,6 +156,14 @@ def test_notes_count_as_lost_only_if_a_second_term_soon_follows_a_failed_write(l
     assert notes_were_lost(lines) == lost
 
 
+@pytest.mark.parametrize("unanswered", [True, False])
+def test_an_eviction_that_landed_may_be_called_failed_only_if_its_answer_was_lost(unanswered):
+    story = Story("spot", "s", deadline=DEADLINE, outcome="clean", verdict_at=82, closed=200)
+    story.bound, story.findings = [life(80, 81, evicted=True)], {"eviction_failed": ["ns/p"]}
+    story.unanswered = unanswered
+    assert (list(disagreements(story)) == []) == unanswered
+
+
 def test_notes_that_were_lost_excuse_a_missing_override_but_no_false_finding():
     story = Story("spot", "s", deadline=DEADLINE, outcome="clean", verdict_at=82, closed=200)
     story.bound, story.refused_until = [life(80, 81, evicted=False)], {"p": math.inf}

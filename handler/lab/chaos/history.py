@@ -55,6 +55,8 @@ class Story:
     longest_calm: float = float("inf")
     # A leader could not write its Node, and another went on. Set only if a report then falls short.
     notes_lost: bool = False
+    # One of its evictions got no answer. Set likewise.
+    unanswered: bool = False
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,8 @@ async def run_chaos(
                 story.longest_calm = longest_calm(story, nemesis.blows)
             if check([story]):
                 story.notes_lost = notes_were_lost(cluster.logged(node=story.name))
+                failed = cluster.logged("eviction failed", node=story.name)
+                story.unanswered = any("cannot reach" in str(line["error"]) for line in failed)
             drawn -= not story.terminates
             told(story)
 

@@ -110,6 +110,11 @@ class _Pod:
     def deleted(self) -> bool:
         return self._told < math.inf and not _was_evicted(self._life)
 
+    def eviction_failed(self) -> bool:
+        # A pod that has gone no longer shows whether the eviction or the delete came first.
+        unknowable = self._story.unanswered and self._ended <= self._verdict + LEEWAY
+        return self.deleted() or (self._told < math.inf and unknowable)
+
     def grace_cut(self) -> bool:
         # A leader that first looks after the time of the kill cannot know of an earlier exit.
         unknowable = self._told + (self._life.grace or 0) <= self._verdict + LEEWAY
@@ -147,7 +152,7 @@ class _Pod:
 # No story gives grounds for any other finding.
 _TRUE_OF = {
     "overridden": _Pod.overridden,
-    "eviction_failed": _Pod.deleted,
+    "eviction_failed": _Pod.eviction_failed,
     "grace_cut": _Pod.grace_cut,
     "unwarned": _Pod.unwarned,
     "still_running": _Pod.still_running,
