@@ -232,6 +232,8 @@ class DrainState:
         else:
             # It was bound before the fence or the taint took effect.
             self._retried_owners.add(owner)
+            # An earlier leader may have stopped this one too.
+            state.asked = state.may_return = entry.pod.killed_at is not None
 
     def _fences(self, pod: Pod) -> bool:
         return pod.namespace in self.policy.fence_namespaces
@@ -376,7 +378,9 @@ class DrainState:
         told = (s.told_at for s in self.pods.values() if s.unjudged and s.told_at)
         unjudged = [min(at + _BUDGETS_WAIT, out_of_time if self.hosts_us else NEVER) for at in told]
         watch, give_up = max([watch, *unjudged]), max([give_up, *unjudged])
-        choose_at = self._choose_marks(now, delays, agents_due=step == "agents")
+        # A new leader watches for workloads that come back, although agents may be stopping.
+        agents_due = not gate and all(state.agent for state in awaited)
+        choose_at = self._choose_marks(now, delays, agents_due=agents_due)
         times += [out_of_time, give_up, choose_at, watch]
         if self._node_wait:
             times.append(self._node_wait[1] + NOTE_WAIT_AFTER)

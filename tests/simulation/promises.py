@@ -95,15 +95,21 @@ def budgets_are_kept_while_there_is_time(world, report):
         if life.pod.protects_budget or not notice:
             yield f"{life.pod.name} was deleted, which nothing allows"
             continue
-        needs = min(life.pod.grace, (notice.deadline - notice.issued) / 2)
-        needs = min(needs, 60) if notice.cause is Cause.SPOT else needs
-        due = _workloads_end(world, notice) - (0 if life.agent else max(needs, 1))
+        # The watch takes a moment to show a notice.
+        known = {notice, _notice_at(world, sent - ROUNDING) or notice}
+        due = min(_delete_due(world, life, each) for each in known)
         waited_out = life.agent and life.told >= world.scenario.notices[0].issued + 300
         dead = _kubelet_silent_for(world, life.told) >= (
             295 if life.broke_budget and not life.agent else 25
         )
         if life.told < due - ROUNDING and not (waited_out or dead):
             yield f"{life.pod.name} was deleted {due - life.told:.1f} s before it had to be"
+
+
+def _delete_due(world, life, notice):
+    needs = min(life.pod.grace, (notice.deadline - notice.issued) / 2)
+    needs = min(needs, 60) if notice.cause is Cause.SPOT else needs
+    return _workloads_end(world, notice) - (0 if life.agent else max(needs, 1))
 
 
 def pods_serve_until_they_have_room(world, report):

@@ -20,6 +20,10 @@ def test_no_promise_is_broken(first):
     assert broken(range(first, first + BATCH)) == []
 
 
+def test_an_agent_that_an_earlier_leader_stopped_does_not_come_back_unnamed():
+    assert broken([24428, 52209, 61784]) == []
+
+
 def test_a_seed_replays():
     for seed in range(20):
         one, other = [], []
