@@ -74,4 +74,8 @@ def _refusal(error: exceptions.ClientError, action: str, *, person: bool) -> Aws
         return AwsError(message + (": log in again" if person else ""), "denied", code)
     if _NO_QUEUE.search(code):
         return AwsError("AWS knows no such queue", code=MISSING_QUEUE)
-    return AwsError(f"{action}: {code}: {excerpt(text)}", "other", code)
+    # A proxy's answer may have nothing but a status.
+    status = f"HTTP {error.response.get('ResponseMetadata', {}).get('HTTPStatusCode')}"
+    return AwsError(
+        f"{action}: {code or status}: {excerpt(text)}".removesuffix(": "), "other", code
+    )

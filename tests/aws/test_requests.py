@@ -86,3 +86,8 @@ async def test_instances_that_aws_manages_are_listed_too():
 def test_a_denial_names_the_right_that_is_missing(code, text, right):
     error = ClientError({"Error": {"Code": code, "Message": text}}, "ReceiveMessage")
     assert str(translated(error, "sqs:ReceiveMessage")).startswith(f"AWS denies {right}")
+
+
+def test_an_answer_with_no_words_is_named_by_its_status():
+    error = ClientError({"Error": {}, "ResponseMetadata": {"HTTPStatusCode": 502}}, "Receive")
+    assert str(translated(error, "sqs:ReceiveMessage")) == "sqs:ReceiveMessage: HTTP 502"
