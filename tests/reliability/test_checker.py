@@ -116,6 +116,14 @@ def test_an_exit_may_be_taken_for_a_kill_once_the_time_of_the_kill_has_passed():
     assert judged([life(10, 11, grace=20)], 35, "grace_cut", "grace_cut") == []
 
 
+@pytest.mark.parametrize(("delete_takes", "agrees"), [(0, False), (10, True)])
+def test_the_time_of_the_kill_counts_from_when_a_slow_delete_was_sent(delete_takes, agrees):
+    story = Story("spot", "s", deadline=DEADLINE, outcome="grace_cut", verdict_at=32, closed=200)
+    story.bound, story.findings = [life(20, 21, grace=20)], {"grace_cut": ["ns/p"]}
+    story.delete_takes = delete_takes
+    assert (list(disagreements(story)) == []) == agrees
+
+
 def test_an_agent_that_was_rolled_out_did_not_come_back_but_must_be_stopped():
     old = life(10, 11, name="old", evicted=False)
     assert judged([old, life(20, 21, bound=12)], 30, "clean") == []

@@ -117,7 +117,9 @@ class _Pod:
 
     def grace_cut(self) -> bool:
         # A leader that first looks after the time of the kill cannot know of an earlier exit.
-        unknowable = self._told + (self._life.grace or 0) <= self._verdict + LEEWAY
+        # Its predecessor's note counts that time from when the delete was sent.
+        sent = self._told - self._story.delete_takes
+        unknowable = sent + (self._life.grace or 0) <= self._verdict + LEEWAY
         return self._shortened and (self._life.how == "killed" or unknowable)
 
     def unwarned(self) -> bool:
