@@ -1,6 +1,6 @@
 """Follows one termination's workloads until they are whole, and says what it cost."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from handler.core.capacity import pool_of
@@ -17,7 +17,8 @@ from handler.core.history import (
     severity,
 )
 from handler.core.node import Node
-from handler.core.notice import SUDDEN, Cause
+from handler.core.notice import SUDDEN, Cause, Notice
+from handler.core.plan import NEVER
 from handler.core.pod import Pod
 from handler.core.pod_state import PodState
 from handler.core.policy import Policy, RebalanceAction
@@ -79,6 +80,16 @@ def _stopped_before_the_record(pod: Pod, demand: Demand, until: float) -> bool:
     return int(issued) <= pod.killed_at - (pod.granted or 0) < int(until)
 
 
+def _power_goes_at(notices: Iterable[Notice | StoredNotice]) -> float:
+    return min((n.deadline for n in notices if n.cause in SUDDEN and n.deadline), default=NEVER)
+
+
+def _went_with_the_machine(pod: Pod, power_went: float) -> bool:
+    """Nothing tells since when it had served."""
+    untold = pod.killed_at is None and not (pod.of_daemon_set or pod.pending)
+    return untold and not pod.ready and pod.ready_changed >= power_went
+
+
 class TerminationImpact:
     def __init__(self, status: Termination, readiness_of: ReadinessOf) -> None:
         self.status, self._readiness_of = status, readiness_of
@@ -107,20 +118,23 @@ class TerminationImpact:
             self._known.clear()
         self.drain, self.concluded_at, self._last_drained = drain, None, now
         node, demand, known = drain.node, drain.demand, len(self._known)
-        accounted = filter(node.record.covers, demand.notices)
-        if any(n.cause in SUDDEN and (n.deadline or 0) <= now for n in accounted):
+        if _power_goes_at(n for n in demand.notices if node.record.covers(n)) <= now:
             # The API still shows the pods that have been counted as gone with the machine.
             return False
         began = first_drain_at(node, demand, drain.policy, self.status.started)
         # A later notice has reopened a drain that has a verdict.
         noticed = now if node.record.verdict else min(began, now)
+        # A notice can be read after its deadline.
+        power_goes = _power_goes_at(demand.notices)
+        late, noticed = power_goes < noticed, min(noticed, power_goes)
         unseen_until = min(began, self.term)
         for each in drain.pods.values():
             if each.wait and each.wait.reason not in {Reason.EVICTING, Reason.TERMINATING}:
                 self._waited[each.entry.pod.uid] = each.wait.reason
-            if each.entry.pod.uid not in self._known:
-                self._meet(each.entry.pod, noticed, now)
-                self.has_gap |= _stopped_before_the_record(each.entry.pod, demand, unseen_until)
+            if (pod := each.entry.pod).uid not in self._known:
+                self._meet(pod, noticed, now)
+                self.has_gap |= _stopped_before_the_record(pod, demand, unseen_until)
+                self.has_gap |= late and _went_with_the_machine(pod, power_goes)
         for pod, _ in drain.plan.kept:
             if pod.uid not in self._known:
                 self._meet(pod, noticed, now)
@@ -144,14 +158,14 @@ class TerminationImpact:
 
     def take_stored(self, stored: Termination) -> None:
         """Adds what an earlier leader, or an earlier drain, has written."""
-        status = self.status
+        status, noticed = self.status, min(stored.started, _power_goes_at(stored.notices))
         for each in stored.workloads:
             if (progress := each.progress) is None:
                 self._finished.append(each)
                 continue
             workload = Workload(each.namespace, progress.kind, progress.name)
-            recovery = self._recovery(workload, stored.started, completes=progress.completes)
-            recovery.had, recovery.noticed = progress.had, stored.started
+            recovery = self._recovery(workload, noticed, completes=progress.completes)
+            recovery.had, recovery.noticed = progress.had, noticed
             recovery.here |= {span.uid for span in progress.spans if span.here}
             recovery.readiness.take_stored(progress.spans, stored.observed or stored.started)
         self._take_timelines(stored.pods)

@@ -121,6 +121,30 @@ def test_a_notice_after_the_power_has_gone_loses_no_pod_again():
     assert later.sees(at=130) == ("outage", [("bare", "outage", None)])
 
 
+@pytest.mark.parametrize("leader_changes", [False, True])
+def test_a_warning_that_is_read_after_its_deadline_counts_from_the_deadline(leader_changes):
+    leader, late = Leader(DRAINS), spot(T0 - 135)
+    leader.drain(late, [pod("bare", created=T0 - 100), replica("db-0")])
+    leader.verdict(1)
+    if leader_changes:
+        stored, leader = leader.impact.report(T0 + 1), Leader(DRAINS, leader.record)
+        leader.drain(late, None, at=2)
+        leader.impact.take_stored(stored)
+        leader.impact.conclude_from(leader.state.node, T0 + 2)
+    assert leader.sees(replica("db-0"), replica("db-1", 25), at=30) == (
+        "outage",
+        [("db", "outage", 40), ("bare", "outage", None)],
+    )
+
+
+@pytest.mark.parametrize(("unready_at", "impact"), [(-20, "unknown"), (-500, "none")])
+def test_a_pod_that_went_with_its_machine_before_the_drain_is_not_called_unhurt(unready_at, impact):
+    leader, db = Leader(DRAINS), replace(replica("db-0", unready_at), ready=False)
+    leader.drain(spot(T0 - 180), [db])
+    leader.verdict(1)
+    assert leader.sees(db, at=2) == (impact, [])
+
+
 def test_a_leader_that_comes_after_the_verdict_keeps_what_was_stored():
     first = Leader(DRAINS)
     first.drain(spot(), [replica("db-0")])
