@@ -196,7 +196,9 @@ class Drain:
 
     def _noted(self, entry: Entry) -> Entry:
         """A cut that the record does not tell of could pass for a clean stop, so none is made."""
-        cuts = (self._context.nodes.latest(self.state.node) or self.state.node).record.notes.cuts
+        nodes, node = self._context.nodes, self.state.node
+        # A record that is only in our memory tells a next leader nothing.
+        cuts = {} if nodes.unwritten(node) else (nodes.latest(node) or node).record.notes.cuts
         noted = entry.pod.path in cuts or len(cuts) >= MOST_NOTICES
         uncut = entry.grace(self._clock.now()) is None
         return entry if noted or uncut else replace(entry, stop_by=math.inf)

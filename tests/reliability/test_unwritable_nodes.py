@@ -75,6 +75,15 @@ async def a_replacement_that_lands_there_again_is_not_called_clean(cluster):
     assert len(cluster.pods(web.workload)) <= 3
 
 
+async def no_grace_period_is_cut_since_a_next_leader_would_not_know(cluster):
+    node = await cluster.add_node()
+    (web,) = await cluster.run_deployment("slow", node=node, grace=600, shutdown=1)
+    async with unwritable(cluster, node):
+        await cluster.send(messages.spot_warning(node.instance_id, seconds_left=30))
+        await eventually(lambda: web.signalled, "the pod to be told")
+    assert web.grace == 600
+
+
 async def test_a_leader_that_stops_writes_what_it_kept_in_memory(cluster):
     node, _ = await busy_node(cluster)
     daemon = await cluster.start_daemon(pod_name="leader")
@@ -98,6 +107,7 @@ async def test_a_leader_that_stops_writes_what_it_kept_in_memory(cluster):
     pods_are_told_and_the_record_follows,
     a_hook_is_completed_after_the_verdict,
     a_replacement_that_lands_there_again_is_not_called_clean,
+    no_grace_period_is_cut_since_a_next_leader_would_not_know,
 )
 async def test_a_deadline_outranks_the_record(cluster, cases):
     daemons = await together(*(cluster.start_daemon(hook_hold=100) for _ in range(2)))

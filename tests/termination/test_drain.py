@@ -30,7 +30,9 @@ class Cluster:
         self.context = SimpleNamespace(
             clock=self.clock,
             policy=self.stored.policy,
-            nodes=SimpleNamespace(latest=lambda _: self.stored.node, update=self.update),
+            nodes=SimpleNamespace(
+                latest=lambda _: self.stored.node, update=self.update, unwritten=lambda _: False
+            ),
             pods=self,
             budgets=SimpleNamespace(
                 listening=lambda _: nullcontext(), listed=True, of=lambda _: ()
