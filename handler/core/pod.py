@@ -82,10 +82,12 @@ class Pod:
     ready_changed: float = 0
     # Its phase is Succeeded or Failed.
     finished: bool = False
-    # It is being deleted, and has the condition that we set before a delete.
+    # It is being deleted, and is `marked_by_us`.
     deleted_by_us: bool = False
     # The start of its name as its controller gave it, before the API server cut it.
     generate_name: str = ""
+    # It has the condition that we set before a delete, so some leader's delete may be on its way.
+    marked_by_us: bool = False
 
     @classmethod
     def from_object(cls, pod: Mapping[str, Any]) -> Self:
@@ -95,6 +97,7 @@ class Pod:
         *init_requests, requests = _requests(spec)
         granted, finished = metadata.get("deletionGracePeriodSeconds"), _finished(status)
         conditions = {c["type"] for c in status.get("conditions") or () if c["status"] == "True"}
+        marked = any(c.get("reason") == DELETION_REASON for c in status.get("conditions") or ())
         return cls(
             namespace=metadata["namespace"],
             name=metadata["name"],
@@ -120,10 +123,8 @@ class Pod:
             placement=_placement(spec),
             ready_changed=_ready_changed(status),
             finished=finished,
-            deleted_by_us=granted is not None
-            and any(
-                each.get("reason") == DELETION_REASON for each in status.get("conditions") or ()
-            ),
+            deleted_by_us=marked and granted is not None,
+            marked_by_us=marked,
             generate_name=metadata.get("generateName", ""),
             ready="Ready" in conditions,
             pending=status.get("phase") == "Pending",

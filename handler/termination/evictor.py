@@ -165,12 +165,12 @@ class Evictor:
                 del self._in_doubt[next(iter(self._in_doubt))]
         return answer
 
-    def _precondition(self, pod: Pod) -> int:
-        """Keeps an eviction off a pod that our delete has reached.
+    def _precondition(self, asked: Pod, pod: Pod) -> int:
+        """Keeps an eviction off a pod that our delete, or an earlier leader's, has reached.
 
         It would put its reason in our condition, keep the time, and so pass for having come first.
         """
-        version = self._in_doubt.get(pod.uid, 0)
+        version = self._in_doubt.get(pod.uid, asked.version if pod.marked_by_us else 0)
         return max(version, pod.version) if version and pod.killed_at is None else version
 
     async def _send(self, request: Request, latest: Callable[[], Entry]) -> Answer:
@@ -187,7 +187,7 @@ class Evictor:
                 # On a busy server, a try that is given up costs a delete's two writes as well.
                 brief = min(max(_LAST_TRY, self._patience()), _LONGEST_LAST_TRY)
                 within = brief if request.verb is Verb.LAST_TRY else None
-                version = self._precondition(latest().pod)
+                version = self._precondition(pod, latest().pod)
                 self._repeat_at = max(self._repeat_at, monotonic() + _BETWEEN_REPEATS)
                 await removal.evict(self._kube, pod, grace, within, version)
         except KubeError as error:

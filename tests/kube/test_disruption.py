@@ -149,3 +149,19 @@ async def test_an_eviction_after_an_unanswered_delete_counts_only_if_it_came_fir
     after = Pod.from_object(await cluster.api.get("Pod", "a"))
     assert after.killed_at
     assert after.evicted == (not arrives)
+
+
+@pytest.mark.usefixtures("unhurried")
+@pytest.mark.parametrize("arrives", [True, False])
+async def test_an_eviction_does_not_hide_the_delete_of_an_earlier_leader(cluster, arrives):
+    kube, pod = cluster.lab.kube, await unserved_pod(cluster, "a")
+    await DisruptionTargets(kube, Clock(), lambda: 1).set(pod)
+    listed = Pod.from_object(await cluster.api.get("Pod", "a"))
+    if arrives:
+        await removal.delete(kube, pod, None)
+
+    await send(evictor_of(kube), listed, Verb.LAST_TRY)
+
+    after = Pod.from_object(await cluster.api.get("Pod", "a"))
+    assert after.killed_at
+    assert (after.evicted, after.deleted_by_us) == (not arrives, arrives)
