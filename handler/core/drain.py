@@ -196,9 +196,6 @@ class DrainState:
         state.overridden = pod.path in record.findings.get(Finding.OVERRIDDEN, ())
         noted = record.notes.waits.get(pod.path)
         state.denied = noted is not None and noted.reason == Reason.ADMISSION
-        if pod.deleted_by_us and not state.deleted:
-            # The record did not take the note in time. The pod may have been Ready until then.
-            state.judge(replace(pod, ready=True), None)
         self._evidence.inherit(state, self.demand.deadline)
         state.cut = pod.ended and self._evidence.may_have_been_killed(state.cut_at or NEVER)
         owner = pod.owner.uid if pod.owner else ""
@@ -241,6 +238,9 @@ class DrainState:
     def _review(self, state: PodState, now: float) -> None:
         pod, deadline = state.entry.pod, self.demand.deadline
         state.evicted = state.evicted or pod.evicted
+        if pod.deleted_by_us and not (state.deleted or state.delete_sent):
+            # An earlier leader's note did not reach the record. The pod may have been Ready.
+            state.judge(replace(pod, ready=True), None)
         failing = state.failure is not None and not (state.delete_sent or state.deleted)
         if failing and pod.killed_at is not None and not pod.evicted:
             # An eviction would have left its condition, so this is a rollout or the like.

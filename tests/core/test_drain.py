@@ -411,6 +411,16 @@ def test_a_new_leader_knows_an_override_by_its_condition_when_the_record_does_no
     assert state.conclude(T0 + 5).outcome is Outcome.BUDGET_OVERRIDDEN
 
 
+def test_a_new_leader_knows_an_override_that_lands_after_its_first_look():
+    state, db = drain_state(demand(spot())), pod("db", marked_by_us=True)
+    (request,) = step(state, [db], T0, [FULL]).requests
+    state.answered(request, Answer(Status.FAILED, error="Precondition failed"), T0)
+    db = replace(db, killed_at=T0 + 30, granted=30, deleted_by_us=True)
+    step(state, [db], T0 + 0.1, [FULL])
+    step(state, [replace(db, ended=True)], T0 + 5)
+    assert state.conclude(T0 + 5).outcome is Outcome.BUDGET_OVERRIDDEN
+
+
 def test_on_a_silent_node_a_budget_with_room_for_one_of_two_is_kept_for_five_minutes():
     pods = [pod("web"), *(pod(name, priority=SYSTEM_CRITICAL) for name in "ab")]
     budgets = dict.fromkeys("ab", (replace(FULL, room=1),))
