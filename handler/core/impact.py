@@ -85,8 +85,8 @@ def _power_goes_at(notices: Iterable[Notice | StoredNotice]) -> float:
 
 
 def _went_with_the_machine(pod: Pod, power_went: float) -> bool:
-    """Nothing tells since when it had served."""
-    untold = pod.killed_at is None and not (pod.of_daemon_set or pod.pending)
+    by_itself = pod.finished and not pod.disruption_target
+    untold = pod.killed_at is None and not (pod.of_daemon_set or pod.pending or by_itself)
     return untold and not pod.ready and pod.ready_changed >= power_went
 
 
@@ -126,22 +126,24 @@ class TerminationImpact:
         noticed = now if node.record.verdict else min(began, now)
         # A notice can be read after its deadline.
         power_goes = _power_goes_at(demand.notices)
-        late, noticed = power_goes < noticed, min(noticed, power_goes)
+        counted = any(n.cause in _END_THE_MACHINE and node.record.covers(n) for n in demand.notices)
+        power_went = power_goes if power_goes < noticed and not counted else NEVER
+        noticed = min(noticed, power_goes)
         unseen_until = min(began, self.term)
         for each in drain.pods.values():
             if each.wait and each.wait.reason not in {Reason.EVICTING, Reason.TERMINATING}:
                 self._waited[each.entry.pod.uid] = each.wait.reason
             if (pod := each.entry.pod).uid not in self._known:
-                self._meet(pod, noticed, now)
+                self._meet(pod, noticed, power_went, now)
                 self.has_gap |= _stopped_before_the_record(pod, demand, unseen_until)
-                self.has_gap |= late and _went_with_the_machine(pod, power_goes)
         for pod, _ in drain.plan.kept:
             if pod.uid not in self._known:
-                self._meet(pod, noticed, now)
+                self._meet(pod, noticed, power_went, now)
         return len(self._known) > known
 
-    def _meet(self, pod: Pod, noticed: float, now: float) -> None:
+    def _meet(self, pod: Pod, noticed: float, power_went: float, now: float) -> None:
         self._known.add(pod.uid)
+        has_served = False
         if not (pod.of_daemon_set or pod.ended):
             recovery = self._recovery(workload_of(pod), noticed, completes=pod.completes)
             recovery.here.add(pod.uid)
@@ -150,6 +152,9 @@ class TerminationImpact:
             if not controller.uid and own.name == controller.top.name:
                 recovery.readiness.controller = replace(controller, uid=own.uid)
             recovery.readiness.see(pod, now)
+            has_served = pod.uid in recovery.readiness.spans
+        # Nothing tells since when such a pod had served.
+        self.has_gap |= _went_with_the_machine(pod, power_went) and not has_served
 
     def _recovery(self, workload: Workload, noticed: float, *, completes: bool) -> Recovery:
         if workload not in self.recoveries:
@@ -165,7 +170,9 @@ class TerminationImpact:
                 continue
             workload = Workload(each.namespace, progress.kind, progress.name)
             recovery = self._recovery(workload, noticed, completes=progress.completes)
-            recovery.had, recovery.noticed = progress.had, noticed
+            # A later notice can have replaced the one whose deadline ended a span.
+            ends = (span.until for span in progress.spans if span.here and span.until)
+            recovery.had, recovery.noticed = progress.had, min([noticed, *ends])
             recovery.here |= {span.uid for span in progress.spans if span.here}
             recovery.readiness.take_stored(progress.spans, stored.observed or stored.started)
         self._take_timelines(stored.pods)

@@ -137,9 +137,50 @@ def test_a_warning_that_is_read_after_its_deadline_counts_from_the_deadline(lead
     )
 
 
+def state_change(at):
+    return Notice(Cause.STATE_CHANGE, T0 + at, T0 + at)
+
+
+def test_a_second_state_change_and_a_new_leader_do_not_erase_the_outage():
+    first, db = Leader(ONLY_CORDONS), replica("db-0")
+    first.drain(state_change(-15), [db])
+    first.verdict(1)
+    first.sees(db, at=2)
+    first.drain(state_change(30), [db], at=30)
+    first.verdict(31)
+    stored, second = first.impact.report(T0 + 31), Leader(ONLY_CORDONS, first.record)
+    second.drain(state_change(30), None, at=32)
+    second.impact.take_stored(stored)
+    second.impact.conclude_from(second.state.node, T0 + 32)
+    assert second.sees(db, replica("db-1", 50), at=60) == ("outage", [("db", "outage", 65)])
+
+
+@pytest.mark.parametrize(("finished", "impact"), [(True, "none"), (False, "degraded")])
+def test_a_late_notice_leaves_no_doubt_about_a_jobs_pod(finished, impact):
+    leader, job = Leader(DRAINS), pod("job-a", owner=Owner("Job", "job", "job"), completes=True)
+    job = replace(job, created=T0 - 100, ready=False, ready_changed=T0 - 1)
+    job = replace(job, finished=finished, ended=finished)
+    leader.drain(state_change(-10), [job])
+    leader.verdict(1)
+    assert leader.sees(job, at=10)[0] == impact
+
+
+def test_a_late_state_change_leaves_no_doubt_about_a_pod_that_a_scale_in_has_counted():
+    leader, db = Leader(ONLY_CORDONS), replica("db-0")
+    leader.drain(hook(), [db])
+    leader.verdict(1)
+    db, leader = replace(db, ready=False, ready_changed=T0 + 45), Leader(DRAINS, leader.record)
+    leader.drain(state_change(5), [db], at=55)
+    leader.verdict(56)
+    assert not leader.impact.report(T0 + 57).incomplete
+
+
+@pytest.mark.parametrize("policy", [DRAINS, ONLY_CORDONS])
 @pytest.mark.parametrize(("unready_at", "impact"), [(-20, "unknown"), (-500, "none")])
-def test_a_pod_that_went_with_its_machine_before_the_drain_is_not_called_unhurt(unready_at, impact):
-    leader, db = Leader(DRAINS), replace(replica("db-0", unready_at), ready=False)
+def test_a_pod_that_went_with_its_machine_before_the_drain_is_not_called_unhurt(
+    policy, unready_at, impact
+):
+    leader, db = Leader(policy), replace(replica("db-0", unready_at), ready=False)
     leader.drain(spot(T0 - 180), [db])
     leader.verdict(1)
     assert leader.sees(db, at=2) == (impact, [])
