@@ -23,6 +23,7 @@ from handler.core.pod import Pod
 from handler.core.pod_state import PodState
 from handler.core.policy import Policy, RebalanceAction
 from handler.core.readiness import Readiness
+from handler.core.record import Record
 from handler.core.recovery import Recovery
 from handler.core.verdict import Finding, Findings, Outcome, Reason, in_words
 from handler.core.workload import Workload, workload_of
@@ -53,6 +54,11 @@ def first_drain_at(node: Node, demand: Demand, policy: Policy, started: float) -
     return max(started, min(orders, default=0))
 
 
+def _covers_the_end(record: Record, notices: Iterable[Notice]) -> bool:
+    """Whether the verdict has counted the pods that go with the machine."""
+    return any(n.cause in _END_THE_MACHINE and record.covers(n) for n in notices)
+
+
 def may_cost_more(drain: DrainState) -> bool:
     """One reclaim brings several notices, and the later ones mostly find nothing to stop."""
     record = drain.node.record
@@ -60,14 +66,14 @@ def may_cost_more(drain: DrainState) -> bool:
         return True
     # Pods that are never evicted go with the machine, once a notice says that it goes.
     ending = [n for n in drain.demand.notices if n.cause in _END_THE_MACHINE]
-    return bool(ending) and not any(map(record.covers, ending))
+    return bool(ending) and not _covers_the_end(record, ending)
 
 
 def reopening(node: Node) -> set[tuple[str, float]]:
     """The notices that came after a verdict which may have left pods running."""
     record = node.record
     notices = record.notices.values()
-    if not record.verdict or any(n.cause in _END_THE_MACHINE and record.covers(n) for n in notices):
+    if not record.verdict or _covers_the_end(record, notices):
         return set()
     return {(notice.cause, notice.issued) for notice in notices if not record.covers(notice)}
 
@@ -85,9 +91,9 @@ def _power_goes_at(notices: Iterable[Notice | StoredNotice]) -> float:
 
 
 def _went_with_the_machine(pod: Pod, power_went: float) -> bool:
-    by_itself = pod.finished and not pod.disruption_target
-    untold = pod.killed_at is None and not (pod.of_daemon_set or pod.pending or by_itself)
-    return untold and not pod.ready and pod.ready_changed >= power_went
+    if pod.of_daemon_set or pod.pending or pod.finished_by_itself:
+        return False
+    return pod.killed_at is None and not pod.ready and pod.ready_changed >= power_went
 
 
 class TerminationImpact:
@@ -126,7 +132,7 @@ class TerminationImpact:
         noticed = now if node.record.verdict else min(began, now)
         # A notice can be read after its deadline.
         power_goes = _power_goes_at(demand.notices)
-        counted = any(n.cause in _END_THE_MACHINE and node.record.covers(n) for n in demand.notices)
+        counted = _covers_the_end(node.record, demand.notices)
         power_went = power_goes if power_goes < noticed and not counted else NEVER
         noticed = min(noticed, power_goes)
         unseen_until = min(began, self.term)
@@ -245,16 +251,15 @@ class TerminationImpact:
 
     def _machine_goes_at(self) -> float | None:
         """None if it may live on, or if nothing tells when it goes."""
-        status, ends = self.status, []
+        status, ends = self.status, [_power_goes_at(self.status.notices)]
         if status.outcome == Outcome.CANCELLED:
             return None
-        for notice in status.notices:
-            ends += [notice.deadline] if notice.cause in SUDDEN else []
-            if notice.cause == Cause.LIFECYCLE_HOOK and status.verdict_at:
-                # A drain that finds nothing to do keeps the time of the verdict before it.
-                ends.append(max(status.verdict_at, notice.issued, self._last_drained))
-        ends += [status.verdict_at] if self._node_deleted else []
-        return min(filter(None, ends), default=None)
+        if verdict_at := status.verdict_at:
+            hooks = (n for n in status.notices if n.cause == Cause.LIFECYCLE_HOOK)
+            # A drain that finds nothing to do keeps the time of the verdict before it.
+            ends += (max(verdict_at, hook.issued, self._last_drained) for hook in hooks)
+            ends += [verdict_at] if self._node_deleted else []
+        return min((at for at in ends if at < NEVER), default=None)
 
     def advance(self, now: float) -> list[tuple[Recovery, WorkloadImpact]]:
         """Gives the workloads whose impact has just become final."""

@@ -82,8 +82,6 @@ class Pod:
     ready_changed: float = 0
     # Its phase is Succeeded or Failed.
     finished: bool = False
-    # It is being deleted, and is `marked_by_us`.
-    deleted_by_us: bool = False
     # The start of its name as its controller gave it, before the API server cut it.
     generate_name: str = ""
     # It has the condition that we set before a delete, so some leader's delete may be on its way.
@@ -97,7 +95,6 @@ class Pod:
         *init_requests, requests = _requests(spec)
         granted, finished = metadata.get("deletionGracePeriodSeconds"), _finished(status)
         conditions = {c["type"] for c in status.get("conditions") or () if c["status"] == "True"}
-        marked = any(c.get("reason") == DELETION_REASON for c in status.get("conditions") or ())
         return cls(
             namespace=metadata["namespace"],
             name=metadata["name"],
@@ -123,8 +120,9 @@ class Pod:
             placement=_placement(spec),
             ready_changed=_ready_changed(status),
             finished=finished,
-            deleted_by_us=marked and granted is not None,
-            marked_by_us=marked,
+            marked_by_us=any(
+                each.get("reason") == DELETION_REASON for each in status.get("conditions") or ()
+            ),
             generate_name=metadata.get("generateName", ""),
             ready="Ready" in conditions,
             pending=status.get("phase") == "Pending",
@@ -141,6 +139,14 @@ class Pod:
     @property
     def path(self) -> str:
         return f"{self.namespace}/{self.name}"
+
+    @property
+    def deleted_by_us(self) -> bool:
+        return self.marked_by_us and self.granted is not None
+
+    @property
+    def finished_by_itself(self) -> bool:
+        return self.finished and self.killed_at is None and not self.disruption_target
 
     @property
     def of_daemon_set(self) -> bool:

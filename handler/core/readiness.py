@@ -71,8 +71,7 @@ class Readiness:
         elif runs and pod.serves and (spans[-1].until, spans[-1].until_latest) == (since, None):
             # It stopped being Ready, and became so again, in the second in which it first was.
             spans[-1].until, self._counts = None, {}
-        by_itself = pod.finished and pod.killed_at is None and not pod.disruption_target
-        if self.completes and spans and by_itself:
+        if self.completes and spans and pod.finished_by_itself:
             del self.spans[pod.uid]
             return False
         unready = NEVER if runs or self.completes else pod.ready_changed

@@ -406,7 +406,7 @@ def test_an_eviction_that_never_landed_does_not_make_a_rollouts_pod_ours(landed,
 
 def test_a_new_leader_knows_an_override_by_its_condition_when_the_record_does_not():
     state, db = drain_state(demand(spot())), pod("db", killed_at=T0 + 30, granted=30)
-    step(state, [replace(db, deleted_by_us=True)], T0, [FULL])
+    step(state, [replace(db, marked_by_us=True)], T0, [FULL])
     step(state, [replace(db, ended=True)], T0 + 5)
     assert state.conclude(T0 + 5).outcome is Outcome.BUDGET_OVERRIDDEN
 
@@ -415,7 +415,7 @@ def test_a_new_leader_knows_an_override_that_lands_after_its_first_look():
     state, db = drain_state(demand(spot())), pod("db", marked_by_us=True)
     (request,) = step(state, [db], T0, [FULL]).requests
     state.answered(request, Answer(Status.FAILED, error="Precondition failed"), T0)
-    db = replace(db, killed_at=T0 + 30, granted=30, deleted_by_us=True)
+    db = replace(db, killed_at=T0 + 30, granted=30)
     step(state, [db], T0 + 0.1, [FULL])
     step(state, [replace(db, ended=True)], T0 + 5)
     assert state.conclude(T0 + 5).outcome is Outcome.BUDGET_OVERRIDDEN

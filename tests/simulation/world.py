@@ -142,7 +142,7 @@ class World:
             killed_at=killed_at,
             granted=life.granted,
             evicted=evicted,
-            deleted_by_us=how == "delete",
+            marked_by_us=how == "delete",
         )
         self.after(min(workload.shutdown, life.granted), self._end, life)
         if workload.room:
